@@ -1,0 +1,39 @@
+"""Messages and progress bars, at scanpy's verbosity."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from types import FrameType
+from typing import TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+logger = logging.getLogger("cellferry")
+_PACKAGE = str(Path(__file__).parent)
+
+
+def info(message: str) -> None:
+    """Say what was chosen or written."""
+    logger.info(message)
+    # Until scanpy is imported its verbosity is the default, which hides this; importing it would take a second.
+    if scanpy := sys.modules.get("scanpy"):
+        scanpy.logging.info(message)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn, pointing at the user's line."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def progress(items: Iterable[T], description: str) -> Iterable[T]:
+    """Show a bar once the loop has run for two seconds, unless scanpy shows only errors."""
+    scanpy = sys.modules.get("scanpy")
+    silent = scanpy is not None and scanpy.settings.verbosity == 0
+    return tqdm(items, desc=description, delay=2, leave=False, disable=silent)

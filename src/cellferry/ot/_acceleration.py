@@ -1,0 +1,109 @@
+"""Two ways to lengthen Sinkhorn's step. Both only propose: the loop checks each proposal."""
+
+import numpy as np
+from scipy.linalg import lapack
+
+from ._costs import Cost
+from ._problem import Problem
+from ._types import Array
+
+_REGIONS = 64
+
+
+def sample_rows(cost: Cost, weights: Array, size: int, problem: Problem) -> tuple[Array, Array]:
+    """About `size` rows, with weights that give each region of the data its exact mass.
+
+    A plain sample misjudges which of two clusters is the heavier, and so which way mass must flow.
+    The draw is fixed, since it steers only the path to the solution.
+    """
+    rng = np.random.default_rng(0)
+    landmarks = cost.take(columns=rng.permutation(cost.shape[1])[:_REGIONS])
+    kernel = landmarks.kernel(problem.scale, device=problem.device)
+    regions = kernel.strongest(np.zeros(landmarks.shape[1]), 1)[0][:, 0] + 1
+    order = rng.permutation(len(weights))
+    order = order[np.argsort(regions[order].astype(np.uint8), kind="stable")]
+    cumulative = np.cumsum(weights[order])
+    drawn = order[np.searchsorted(cumulative, (np.arange(size) + 0.5) / size * cumulative[-1])]
+    rows = np.concatenate([drawn, order[np.diff(regions[order], prepend=-1) > 0]])
+    return rows, np.bincount(regions, weights)[regions[rows]] / np.bincount(regions[rows])[regions[rows]]
+
+
+class Anderson:
+    """Mixes the last few proposals of a fixed-point iteration so that their residuals cancel."""
+
+    def __init__(self, weights: Array, memory: int = 12) -> None:
+        self._weights, self._seen = weights, 0
+        self._proposals, self._residuals = np.empty((2, memory, len(weights)))
+        self._gram = np.empty((memory, memory))
+
+    def forget(self) -> None:
+        """Start afresh."""
+        self._seen = 0
+
+    def propose(self, proposal: Array, residual: Array) -> Array:
+        """The best mix of this proposal and the earlier ones."""
+        slot, self._seen = self._seen % len(self._gram), self._seen + 1
+        used = min(self._seen, len(self._gram))
+        self._proposals[slot], self._residuals[slot] = proposal, residual * self._weights
+        self._gram[slot, :used] = self._gram[:used, slot] = self._residuals[:used] @ self._residuals[slot]
+        gram = self._gram[:used, :used].copy()
+        gram.flat[:: used + 1] = gram.diagonal() * (1 + 1e-8) + 1e-100
+        mix = lapack.dgesv(gram, np.ones(used))[2]
+        return (mix / mix.sum()) @ self._proposals[:used]
+
+
+class CoarseNewton:
+    """Newton's step, with the plan's curvature read from a sample of its rows.
+
+    Sinkhorn is slow to move mass between loosely linked clusters. With S the plan's rows scaled to sum
+    to 1, and R its columns, Newton stretches the step by (I - RᵀS)⁻¹ = I + Rᵀ(I - S Rᵀ)⁻¹ S, and a few
+    hundred rows see those slow directions about as well as all of them.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem, (n, m) = problem, problem.cost.shape
+        self._size = min(n, 512, 2**25 // m)
+        self._width = min(m, max(4 * self._size, n * m // 2**14))
+        # What building it costs, in iterations.
+        self._price = self._size**2 * (self._width + self._size / 2) / 50 / (n * m + 5e5)
+        self._built_at = 0
+        self._shares: Array | None = None
+
+    def refresh(self, f: Array, g: Array, log_masses: Array, iteration: int) -> bool:
+        """Measure the curvature at these potentials and row masses, if that is likely to pay. Says whether it did."""
+        problem, (n, m) = self._problem, self._problem.cost.shape
+        wait = self._price if self._shares is None else max(15, 4 * self._price)
+        if iteration - self._built_at < wait or self._size < min(n, 128) or not problem.cost.is_dense:
+            return False
+        rows, masses = np.arange(n), np.maximum(np.exp(log_masses - max(log_masses.max(), -1e300)), 1e-6)
+        if self._size < n:
+            rows, masses = sample_rows(problem.cost, masses, self._size - _REGIONS, problem)
+        shares = (
+            problem.cost.take(rows).kernel(problem.epsilon, device=problem.device).shares(problem.log_weights[1] + g)
+        )
+        shares *= shares > 1e-12  # their products would be subnormal, and slow
+        masses = (masses / masses.max()).astype(np.float32)
+        row_gains, column_gains = problem.responses(f, g)
+        inverse_sums = 1 / (masses @ shares + np.float32(1e-9))
+        seen = np.sort(np.random.default_rng(0).permutation(m)[: self._width])
+        scaled = shares.take(seen, axis=1)
+        coverage = scaled.sum(1, keepdims=True) + np.float32(1e-20)
+        scaled *= np.sqrt(inverse_sums * column_gains, dtype=np.float32)[seen]
+        self._row_weights = (masses * row_gains[rows]).astype(np.float32)
+        links = scaled @ scaled.T / coverage * self._row_weights
+        # In a sample, a row that links mostly to itself looks more isolated than it is.
+        caution = 1e-4 if (self._size, self._width) == (n, m) else 0.005 + 0.5 * links.diagonal()
+        links *= links > 1e-10
+        self._factors = lapack.sgetrf(np.diag(np.ones(len(rows), np.float32) + caution) - links)[:2]
+        self._shares, self._column_weights, self._built_at = shares, inverse_sums * column_gains, iteration
+        return True
+
+    def stretch(self, step: Array) -> Array:
+        """Newton's step from Sinkhorn's."""
+        if self._shares is None:
+            return step
+        on_rows = self._shares @ step.astype(np.float32)
+        if self._problem.is_balanced:  # a constant added to g changes nothing
+            on_rows -= self._row_weights @ on_rows / self._row_weights.sum()
+        solved = lapack.sgetrs(*self._factors, on_rows)[0]
+        return step + (solved * self._row_weights) @ self._shares * self._column_weights

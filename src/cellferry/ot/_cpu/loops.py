@@ -1,0 +1,247 @@
+"""The compiled loops. Each fills a strip of rows with exponents in cache, consumes it, and moves on.
+
+Exponents are in base 2. A task is a row of (start, stop, group): a run of rows that share column terms.
+The loops allocate nothing and release the GIL, so Python threads run them side by side.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+from .._types import Array
+from .simd import (
+    FLUSH_BELOW,
+    TILE_BYTES,
+    TILE_ROWS,
+    add_rows,
+    at_least,
+    lane_max,
+    multiply_tile,
+    row_exp2,
+    row_max,
+    set_bits,
+)
+
+STRIP = 24
+PRODUCT, ROOT, MATRIX = range(3)
+_inner = njit(cache=True, nogil=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_outer = njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+
+
+class Operands(NamedTuple):
+    """The exponent of a pair is its column's term plus, by `form`:
+
+    PRODUCT: gain * left @ right; ROOT: -gain * sqrt(left @ right); MATRIX: -gain * left.
+    """
+
+    form: int
+    gain: float
+    left: Array
+    right: Array  # tiles × depth × tile width
+    columns: Array  # groups × padded columns; padding is -inf
+    row_codes: Array  # bans × rows
+    column_codes: Array  # bans × padded columns
+    bans_equal: Array
+
+
+class Scratch(NamedTuple):
+    """One thread's work space."""
+
+    strip: Array
+    packed: Array  # depth × STRIP
+    zeros: Array  # a strip row
+    weights: Array  # what normalises each row of the strip
+    log_sums: Array
+    block: Array  # STRIP × padded values
+
+
+@_inner
+def _fill(operands: Operands, scratch: Scratch, first: int, count: int, group: int) -> None:
+    form, gain, left, right, columns, row_codes, column_codes, bans_equal = operands
+    strip, packed = scratch.strip, scratch.packed
+    width, stride, depth = TILE_BYTES // strip.itemsize, strip.shape[1], left.shape[1]
+    factor = strip.dtype.type(gain)
+    if form == MATRIX:
+        for r in range(count):
+            for j in range(depth):
+                strip[r, j] = columns[group, j] - factor * left[first + r, j]
+            for j in range(depth, columns.shape[1]):
+                strip[r, j] = -np.inf
+    else:
+        base, base_at = (columns, group * columns.shape[1]) if form == PRODUCT else (scratch.zeros, 0)
+        scale = factor if form == PRODUCT else strip.dtype.type(1)
+        for r in range(count):
+            for k in range(depth):
+                packed[k, r] = scale * left[first + r, k]
+        for tile in range(right.shape[0]):
+            j = tile * width
+            for r in range(0, count, TILE_ROWS):
+                multiply_tile(
+                    strip, r * stride + j, stride, base, base_at + j, 0,
+                    packed, r, 1, STRIP, right, j * depth, width, depth,
+                )  # fmt: skip
+        if form == ROOT:
+            for r in range(count):
+                for j in range(columns.shape[1]):
+                    strip[r, j] = columns[group, j] - factor * math.sqrt(abs(strip[r, j]))
+    never = strip.dtype.type(-np.inf)
+    for ban in range(len(bans_equal)):
+        for r in range(count):
+            code, equal = row_codes[ban, first + r], bans_equal[ban]
+            if code >= 0:
+                for j in range(columns.shape[1]):
+                    other = column_codes[ban, j]
+                    strip[r, j] = never if (other >= 0) & ((other == code) == equal) else strip[r, j]
+
+
+@_inner
+def _fill_powers(operands: Operands, scratch: Scratch, first: int, count: int, group: int) -> None:
+    """Fill the strip with powers, each row scaled to a largest entry of 1, so that nothing can overflow."""
+    _fill(operands, scratch, first, count, group)
+    strip, length = scratch.strip, operands.columns.shape[1]
+    for r in range(count):
+        top = row_max(strip, r * strip.shape[1], length)
+        total = row_exp2(strip, r * strip.shape[1], length, top)
+        scratch.weights[r] = 1 / total if total > 0 else 0
+        scratch.log_sums[r] = top if total > 0 else -np.inf
+    for r in range(count, STRIP):  # the tiles read these rows too
+        scratch.weights[r] = 0
+        if r < count + -count % TILE_ROWS:
+            row_exp2(strip, r * strip.shape[1], length, np.inf)
+
+
+@_outer
+def sweep(
+    operands: Operands,
+    scratch: Scratch,
+    tasks: Array,
+    task: int,
+    row_terms: Array,
+    log_a: Array,
+    damping: float,
+    ceiling: float,
+    log_rows: Array,
+    column_sums: Array,
+    column_scales: Array,
+) -> None:
+    """Row sums, the rows' update and the column sums under it, from one pass."""
+    start, stop, group = tasks[task, 0], tasks[task, 1], tasks[task, 2]
+    strip, weights, log_mass = scratch.strip, scratch.weights, scratch.log_sums
+    length, scale = column_sums.shape[1], -1e300
+    for first in range(start, stop, STRIP):
+        count = min(STRIP, stop - first)
+        _fill_powers(operands, scratch, first, count, group)
+        heaviest = scale
+        for r in range(count):
+            total = -np.inf
+            if weights[r] > 0:
+                total = log_mass[r] - math.log2(weights[r]) + row_terms[first + r]
+                log_mass[r] = log_a[first + r] + total + min(ceiling, -damping * total)
+            log_rows[first + r] = total
+            heaviest = max(heaviest, log_mass[r])
+        if heaviest > scale:  # sums are kept relative to the heaviest row so far
+            shrink = 2.0 ** (scale - heaviest - 1)
+            for j in range(length):
+                column_sums[task, j] *= shrink
+            scale = heaviest + 1
+        for r in range(count):
+            weights[r] *= 2.0 ** (log_mass[r] - scale) if log_mass[r] - scale > FLUSH_BELOW * 0.75 else 0.0
+        for r in range(0, count, TILE_ROWS):
+            add_rows(column_sums, task * length, weights, r, strip, r * strip.shape[1], strip.shape[1], length)
+    column_scales[task] = scale
+
+
+@_outer
+def average(operands: Operands, scratch: Scratch, tasks: Array, task: int, values: Array, out: Array) -> None:
+    """Each row's weighted mean of its group's `values` (groups × padded columns × padded values)."""
+    start, stop, group = tasks[task, 0], tasks[task, 1], tasks[task, 2]
+    strip, block = scratch.strip, scratch.block
+    width, stride, length, wide = TILE_BYTES // strip.itemsize, strip.shape[1], values.shape[1], values.shape[2]
+    for first in range(start, stop, STRIP):
+        count = min(STRIP, stop - first)
+        _fill_powers(operands, scratch, first, count, group)
+        for p in range(0, wide, width):
+            for r in range(0, count, TILE_ROWS):
+                multiply_tile(
+                    block, r * wide + p, wide, scratch.zeros, 0, 0,
+                    strip, r * stride, stride, 1, values, group * length * wide + p, wide, length,
+                )  # fmt: skip
+        for r in range(count):
+            weight = scratch.weights[r]
+            for p in range(out.shape[1]):
+                out[first + r, p] = weight * block[r, p]
+
+
+@_outer
+def spread(operands: Operands, scratch: Scratch, tasks: Array, task: int, values: Array, out: Array) -> None:
+    """Share each row's `values` among the columns; `out` is tasks × padded columns × padded values."""
+    start, stop, group = tasks[task, 0], tasks[task, 1], tasks[task, 2]
+    strip, block = scratch.strip, scratch.block
+    width, wide = TILE_BYTES // strip.itemsize, out.shape[2]
+    for first in range(start, stop, STRIP):
+        count = min(STRIP, stop - first)
+        _fill_powers(operands, scratch, first, count, group)
+        for r in range(count):
+            weight = scratch.weights[r]
+            for p in range(values.shape[1]):
+                block[r, p] = weight * values[first + r, p]
+        for j in range(0, out.shape[1], TILE_ROWS):
+            for p in range(0, wide, width):
+                at = (task * out.shape[1] + j) * wide + p
+                multiply_tile(out, at, wide, out, at, wide, strip, j, 1, strip.shape[1], block, p, wide, count)
+
+
+@_outer
+def shares(operands: Operands, scratch: Scratch, tasks: Array, task: int, out: Array) -> None:
+    """The rows themselves, each summing to 1."""
+    start, stop, group = tasks[task, 0], tasks[task, 1], tasks[task, 2]
+    strip = scratch.strip
+    for first in range(start, stop, STRIP):
+        count = min(STRIP, stop - first)
+        _fill_powers(operands, scratch, first, count, group)
+        for r in range(count):
+            weight = scratch.weights[r]
+            for j in range(out.shape[1]):
+                out[first + r, j] = weight * strip[r, j]
+
+
+@_outer
+def strongest(operands: Operands, scratch: Scratch, tasks: Array, task: int, indices: Array, exponents: Array) -> None:
+    """Each row's largest exponents in falling order, ties to the first column. The outputs arrive as -1 and -inf."""
+    start, stop, group = tasks[task, 0], tasks[task, 1], tasks[task, 2]
+    strip, peaks = scratch.strip, scratch.block
+    width, length, k, lanes = TILE_BYTES // strip.itemsize, operands.columns.shape[1], indices.shape[1], peaks.shape[1]
+    for first in range(start, stop, STRIP):
+        count = min(STRIP, stop - first)
+        _fill(operands, scratch, first, count, group)
+        for r in range(count):
+            at, i = r * strip.shape[1], first + r
+            # Split the row into 2k or more parts: the k-th largest of their peaks rules out nearly every entry.
+            for p in range(lanes):
+                peaks[0, p] = -np.inf
+            p = 0
+            for j in range(0, length, width):
+                lane_max(peaks, p, strip, at + j)
+                p = p + width if p + width < lanes else 0
+            floor = strip.dtype.type(-3e38)
+            for p in range(lanes):
+                peak, rank = peaks[0, p], 0
+                for q in range(0, lanes, width):
+                    rank += set_bits(at_least(peaks, q, peak))
+                floor = max(floor, peak if rank >= k else floor)
+            found = 0
+            for j in range(0, length, width):
+                mask = at_least(strip, at + j, floor)
+                while mask:
+                    column = j + set_bits((mask - 1) & ~mask)
+                    mask &= mask - 1
+                    value = strip[r, column]
+                    if value > exponents[i, k - 1]:
+                        place = min(found, k - 1)
+                        while place > 0 and exponents[i, place - 1] < value:
+                            exponents[i, place], indices[i, place] = exponents[i, place - 1], indices[i, place - 1]
+                            place -= 1
+                        exponents[i, place], indices[i, place] = value, column
+                        found += 1

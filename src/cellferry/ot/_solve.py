@@ -1,0 +1,222 @@
+"""The front door to linear transport."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ._checks import as_marginals, require_count, require_finite
+from ._costs import Cost, MatrixCost, PointCloud
+from ._coupling import Coupling
+from ._entropic import EntropicCoupling
+from ._exact import network_simplex
+from ._problem import Problem
+from ._sinkhorn import sinkhorn
+from ._threads import serial_blas
+from ._types import Array, Device, Metric
+
+Rho = float | tuple[float | None, float | None] | None
+EPSILON = 0.05
+TOL = 1e-3
+_SINKHORN_ITERATIONS = 2000
+_SIMPLEX_PIVOTS = 10**9
+
+
+def solve(
+    x: ArrayLike | None = None,
+    y: ArrayLike | None = None,
+    *,
+    a: ArrayLike | None = None,
+    b: ArrayLike | None = None,
+    metric: Metric = "sqeuclidean",
+    cost: ArrayLike | Cost | None = None,
+    epsilon: float = EPSILON,
+    rho: Rho = None,
+    mass: float | None = None,
+    tol: float = TOL,
+    max_iter: int | None = None,
+    init: EntropicCoupling | ArrayLike | None = None,
+    device: Device = "cpu",
+) -> Coupling:
+    """Find the cheapest way to move the points `x` onto the points `y`.
+
+    Minimises ⟨C, P⟩ + ε KL(P | a bᵀ) + ρ₁ KL(P 1 | a) + ρ₂ KL(Pᵀ 1 | b), where KL includes the mass terms.
+
+    Parameters
+    ----------
+    x, y
+        Source and target points, as points × dimensions.
+    a, b
+        Their weights; uniform by default. Scaling both scales the plan and changes nothing else.
+    metric
+        The cost between points: "sqeuclidean", "euclidean", "cosine" or "correlation".
+    cost
+        In place of `x` and `y`, a `Cost` or a matrix, in which +inf forbids a pair.
+    epsilon
+        The blur, relative to the mean cost. 0 gives the exact, sparse plan.
+    rho
+        The price of missing a marginal, relative to the mean cost; a pair gives each side its own.
+        None or inf makes it a constraint.
+    mass
+        Partial transport: the share of the (lighter side's) mass to move, with no point above its weight.
+    tol
+        The L1 error allowed in the marginals, as a share of the plan's mass.
+    max_iter
+        The limit on Sinkhorn iterations (2000) or on simplex pivots (10⁹). Reaching it warns.
+    init
+        A warm start: an entropic coupling to the same targets, or their potential.
+    device
+        "cpu", or "cuda" with the `gpu` extra.
+
+    Returns
+    -------
+    An `EntropicCoupling`, or a `SparseCoupling` where `epsilon` is 0.
+    """
+    problem = pose(as_cost(x, y, metric, cost), a, b, epsilon=epsilon, rho=rho, mass=mass, device=device)
+    return solve_problem(problem, tol, max_iter, _warm_start(init, problem))
+
+
+def assign(
+    x: ArrayLike | None = None,
+    y: ArrayLike | None = None,
+    *,
+    metric: Metric = "sqeuclidean",
+    cost: ArrayLike | Cost | None = None,
+) -> tuple[Array, Array]:
+    """The cheapest one-to-one pairing, as rows (ascending) and their columns. The smaller side is used whole."""
+    cost = as_cost(x, y, metric, cost)
+    plan = solve(cost=cost, a=np.ones(cost.shape[0]), b=np.ones(cost.shape[1]), epsilon=0, mass=1).to_sparse().tocoo()
+    return plan.row[plan.data > 0.5].astype(int), plan.col[plan.data > 0.5].astype(int)
+
+
+def transport_distance(x: ArrayLike, y: ArrayLike, *, metric: Metric = "sqeuclidean", **options: Any) -> float:
+    """The Wasserstein distance: W₂ (the root of the exact cost) for "sqeuclidean", and the exact cost otherwise.
+
+    `options` go to `solve`; with an `epsilon`, the cost is that of the entropic plan.
+    """
+    cost = solve(x, y, metric=metric, **{"epsilon": 0, **options}).cost
+    return float(np.sqrt(cost)) if metric == "sqeuclidean" else cost
+
+
+def sinkhorn_divergence(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    a: ArrayLike | None = None,
+    b: ArrayLike | None = None,
+    metric: Metric = "sqeuclidean",
+    epsilon: float = EPSILON,
+    tol: float = TOL,
+    max_iter: int | None = None,
+    device: Device = "cpu",
+) -> float:
+    """OT(x, y) - (OT(x, x) + OT(y, y)) / 2, in the cost's units: zero for equal clouds, and otherwise positive.
+
+    OT is the balanced objective of `solve`, entropy included. All three terms share one ε, relative to the
+    mean cost between `x` and `y`.
+    """
+    if not epsilon > 0:
+        raise ValueError("The Sinkhorn divergence needs epsilon > 0; transport_distance gives the exact value.")
+    cross = pose(PointCloud(x, y, metric), a, b, epsilon=epsilon, device=device)
+    own = [replace(cross, cost=PointCloud(p, p, metric), a=w, b=w) for p, w in ((x, cross.a), (y, cross.b))]
+    values = [_entropic(problem, tol, max_iter).objective for problem in (cross, *own)]
+    return max(values[0] - (values[1] + values[2]) / 2, 0.0)
+
+
+def as_cost(x: ArrayLike | None, y: ArrayLike | None, metric: Metric, cost: ArrayLike | Cost | None) -> Cost:
+    """The cost that the arguments describe."""
+    if cost is None and x is not None and y is not None:
+        return PointCloud(x, y, metric)
+    if cost is None or x is not None or y is not None:
+        raise TypeError("Pass either the points x and y, or cost=.")
+    return cost if isinstance(cost, Cost) else MatrixCost(cost)
+
+
+def pose(
+    cost: Cost,
+    a: ArrayLike | None = None,
+    b: ArrayLike | None = None,
+    *,
+    epsilon: float,
+    rho: Rho = None,
+    mass: float | None = None,
+    scale: float | None = None,
+    device: Device = "cpu",
+) -> Problem:
+    """Check the arguments of `solve`, and turn them from shares of `scale` (the mean cost) into the cost's units."""
+    rhos = as_rhos(rho)
+    if not 0 <= epsilon < np.inf:
+        raise ValueError(f"epsilon must be finite and not negative, not {epsilon}.")
+    if mass is not None and not 0 < mass <= 1:
+        raise ValueError(f"mass is the share to move, so must be in (0, 1], not {mass}.")
+    if min(rhos) < np.inf and (mass is not None or epsilon == 0):
+        raise ValueError(
+            "rho needs epsilon > 0 and no mass. For an exact plan that leaves mass behind, use mass alone."
+        )
+    a, b = as_marginals(a, b, cost.shape)
+    equal_totals = np.isclose(a.sum(), b.sum(), rtol=1e-5, atol=0)
+    if mass is None and min(rhos) == np.inf and not equal_totals:
+        raise ValueError(
+            f"Balanced transport needs equal totals, but a sums to {a.sum():.6g} and b to {b.sum():.6g}. "
+            "Normalise them, or pass rho or mass."
+        )
+    total = float(np.sqrt(a.sum()) * np.sqrt(b.sum()))
+    a, b = (a / a.sum(), b / b.sum()) if equal_totals else (a / total, b / total)
+    moved = None if mass is None or (mass == 1 and equal_totals) else mass * float(min(a.sum(), b.sum()))
+    with serial_blas():
+        scale = scale or cost.mean(a, b) or 1.0
+    return Problem(cost, a, b, epsilon * scale, scale, (rhos[0] * scale, rhos[1] * scale), moved, total, device)
+
+
+def as_rhos(rho: Rho) -> tuple[float, float]:
+    """One positive rho for each side."""
+    sides = [
+        np.inf if side is None else float(side) for side in np.broadcast_to(np.asarray(rho, object), np.shape(rho) or 2)
+    ]
+    if len(sides) != 2 or not all(side > 0 for side in sides):
+        raise ValueError(f"rho must be a positive number, None, or a pair of them, not {rho!r}.")
+    return sides[0], sides[1]
+
+
+def solve_problem(problem: Problem, tol: float = TOL, max_iter: int | None = None, g: Array | None = None) -> Coupling:
+    """Solve a posed problem, and warn if the solver falls short."""
+    if problem.epsilon:
+        return _entropic(problem, tol, max_iter, g)
+    max_iter = _SIMPLEX_PIVOTS if max_iter is None else max_iter
+    require_count(max_iter, "max_iter")
+    exact = network_simplex(problem, max_iter)
+    exact.convergence.warn_if_short("The network simplex", "The plan is not optimal: raise max_iter.")
+    return exact
+
+
+def _entropic(problem: Problem, tol: float, max_iter: int | None, g: Array | None = None) -> EntropicCoupling:
+    max_iter = _SINKHORN_ITERATIONS if max_iter is None else max_iter
+    require_count(max_iter, "max_iter")
+    if not tol > 0:
+        raise ValueError(f"tol must be positive, not {tol}.")
+    coupling = sinkhorn(problem, tol, max_iter, g)
+    for side, masses, weights, rho in zip(
+        ("source", "target"), coupling.log_marginals, (problem.a, problem.b), problem.rho, strict=True
+    ):
+        stranded = np.count_nonzero((masses == -np.inf) & (weights > 0))
+        if stranded and rho == np.inf and problem.mass is None:
+            raise ValueError(
+                f"Every pair is forbidden to {stranded} {side} points. Give them no weight, or pass rho or mass."
+            )
+    coupling.convergence.warn_if_short(
+        "Sinkhorn", "Raise max_iter, epsilon or tol. If forbidden pairs put the marginals out of reach, pass rho."
+    )
+    return coupling
+
+
+def _warm_start(init: EntropicCoupling | ArrayLike | None, problem: Problem) -> Array | None:
+    if init is None:
+        return None
+    if isinstance(init, Coupling) and not isinstance(init, EntropicCoupling):
+        raise TypeError("Only an entropic coupling can be a warm start.")
+    g = init.potentials[1] if isinstance(init, EntropicCoupling) else np.asarray(init, float)
+    if g.shape != problem.b.shape:
+        raise ValueError(f"init must have a potential for each of the {len(problem.b)} targets, not shape {g.shape}.")
+    require_finite(g, "init")
+    return g
