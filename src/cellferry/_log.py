@@ -4,6 +4,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterable
+from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
 from typing import TypeVar
@@ -12,6 +13,8 @@ from tqdm import tqdm
 
 T = TypeVar("T")
 logger = logging.getLogger("cellferry")
+# What the work in hand is about, for warnings from layers that do not know.
+subject = ContextVar("subject", default="")
 _PACKAGE = str(Path(__file__).parent)
 
 
@@ -29,7 +32,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     level = 1
     while frame and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(subject.get() + message, category, stacklevel=level)
 
 
 def progress(items: Iterable[T], description: str) -> Iterable[T]:

@@ -60,8 +60,7 @@ class Cost(ABC):
 
     def take(self, rows: Index = ALL, columns: Index = ALL) -> Cost:
         """The cost between some of the points."""
-        bans = (Ban(ban.rows[rows], ban.columns[columns], ban.equal) for ban in self.bans)
-        return self._part(rows, columns).banning(*bans)
+        return self._part(rows, columns).banning(*(ban.take(rows, columns) for ban in self.bans))
 
     def banning(self, *bans: Ban) -> Self:
         """This cost with more pairs forbidden."""

@@ -39,7 +39,8 @@ def k_means(points: Array, k: int, rng: np.random.Generator, rounds: int = 4) ->
             if not cumulative[-1]:  # fewer distinct points than centres
                 break
             chosen.append(np.searchsorted(cumulative, rng.random() * cumulative[-1], side="right"))
-    centres, counted = sample[chosen], np.column_stack([sample, np.ones(len(sample), np.float32)])
+    centres: Array = sample[chosen]
+    counted = np.column_stack([sample, np.ones(len(sample), np.float32)])
     for _ in range(rounds):
         sums = hub_kernel(sample, centres, 1e-3 * norms.mean() + 1e-12, "cpu").spread(np.zeros(len(centres)), counted)
         centres = sums[sums[:, -1] > 1e-3, :-1] / sums[sums[:, -1] > 1e-3, -1:]

@@ -16,6 +16,10 @@ class Ban(NamedTuple):
     columns: Array
     equal: bool
 
+    def take(self, rows: slice | Array, columns: slice | Array) -> "Ban":
+        """The same ban among some of the points."""
+        return Ban(self.rows[rows], self.columns[columns], self.equal)
+
     def covers(self, i: Array, j: Array) -> Array:
         """Whether the pairs (i, j), broadcast together, are forbidden."""
         rows, columns = self.rows[i], self.columns[j]

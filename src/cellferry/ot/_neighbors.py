@@ -58,7 +58,7 @@ def cheapest(cloud: PointCloud, k: int, device: Device = "cpu") -> tuple[Array, 
     return indices[:, :k], costs[:, :k]
 
 
-def rough_neighbors(points: Array, k: int, ban: Ban, device: Device = "cpu") -> Array:
+def rough_neighbors(points: Array, k: int, bans: tuple[Ban, ...], device: Device = "cpu") -> Array:
     """Most of each point's `k` nearest allowed points, in near-linear time; -1 pads a short list.
 
     The points are centred and of order 1. Each looks only at the points that count its k-means region among
@@ -68,8 +68,8 @@ def rough_neighbors(points: Array, k: int, ban: Ban, device: Device = "cpu") -> 
 
     def search(rows: Array, columns: Array) -> Array:
         centre = points[rows].mean(0)
-        local = Ban(ban.rows[rows], ban.columns[columns], ban.equal)
-        kernel = hub_kernel(points[rows] - centre, points[columns] - centre, 1.0, device, (local,))
+        local = tuple(ban.take(rows, columns) for ban in bans)
+        kernel = hub_kernel(points[rows] - centre, points[columns] - centre, 1.0, device, local)
         return np.append(columns, -1)[kernel.strongest(np.zeros(len(columns)), k)[0]]
 
     if n <= _EXACT_UP_TO[device]:

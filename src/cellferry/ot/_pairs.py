@@ -3,7 +3,7 @@
 import numpy as np
 from numba import njit
 
-from ._threads import blocks, run_all
+from ._threads import blocks, for_numba, run_all
 from ._types import Array
 
 
@@ -18,8 +18,8 @@ def _squared_distances(x: Array, y: Array, i: Array, j: Array, out: Array) -> No
 
 def squared_distances(x: Array, y: Array, i: Array, j: Array) -> Array:
     """|x[i] - y[j]|², from differences, so exact even for close points. Indices must be in range."""
-    x, y = np.require(x, float, "CWE"), np.require(y, float, "CWE")
-    i, j = np.require(i, np.int32, "CWE"), np.require(j, np.int32, "CWE")
+    x, y = for_numba(x, float), for_numba(y, float)
+    i, j = for_numba(i, np.int32), for_numba(j, np.int32)
     out = np.empty(len(i))
     run_all(lambda part: _squared_distances(x, y, i[part], j[part], out[part]), blocks(len(i), 2**16))
     return out

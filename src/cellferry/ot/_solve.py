@@ -171,9 +171,7 @@ def pose(
 
 def as_rhos(rho: Rho) -> tuple[float, float]:
     """One positive rho for each side."""
-    sides = [
-        np.inf if side is None else float(side) for side in np.broadcast_to(np.asarray(rho, object), np.shape(rho) or 2)
-    ]
+    sides = [np.inf if side is None else float(side) for side in (rho if np.iterable(rho) else (rho, rho))]
     if len(sides) != 2 or not all(side > 0 for side in sides):
         raise ValueError(f"rho must be a positive number, None, or a pair of them, not {rho!r}.")
     return sides[0], sides[1]

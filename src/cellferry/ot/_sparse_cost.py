@@ -12,7 +12,7 @@ from scipy import sparse
 from ._checks import require_finite
 from ._costs import Cost, Index
 from ._kernel import Ban, Kernel, RowRule
-from ._threads import blocks, run_all
+from ._threads import blocks, for_numba, run_all
 from ._types import Array, Device
 
 
@@ -90,7 +90,7 @@ class _SparseKernel(Kernel):
         self._matrix, self._gain = matrix, 1 / epsilon
 
     def sparse_shares(self, log_v: Array) -> tuple[sparse.csr_matrix, Array]:
-        matrix, log_v = self._matrix, np.require(log_v, float, "CWE")
+        matrix, log_v = self._matrix, for_numba(log_v, float)
         data, log_rows = np.empty(matrix.nnz), np.empty(matrix.shape[0])
 
         def run(rows: slice) -> None:

@@ -8,8 +8,11 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
+import numpy as np
 from numba import config
 from threadpoolctl import ThreadpoolController
+
+from ._types import Array
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -49,6 +52,11 @@ def run_all(job: Callable[[T], R], items: Iterable[T]) -> list[R]:
         if not helper.cancel():
             helper.result()
     return results
+
+
+def for_numba(values: Array, dtype: Any) -> Array:
+    """numba would compile again for a read-only or strided array."""
+    return np.require(values, dtype, ("C", "W", "E"))
 
 
 def blocks(length: int, size: int) -> list[slice]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._kernel import Kernel, Layout, RowRule
-from .._threads import run_all
+from .._threads import for_numba, run_all
 from .._types import Array
 from . import loops
 from .loops import STRIP, Operands, Scratch
@@ -30,11 +30,6 @@ def _aligned(shape: tuple[int, ...], dtype: Any) -> Array:
     memory = np.zeros(size + 64, np.uint8)
     start = -memory.ctypes.data % 64
     return memory[start : start + size].view(dtype).reshape(shape)
-
-
-def _writable(values: Array, dtype: Any) -> Array:
-    """numba compiles again for read-only or strided arrays."""
-    return np.require(values, dtype, "CWE")
 
 
 class CpuKernel(Kernel):
@@ -73,7 +68,7 @@ class CpuKernel(Kernel):
         shape = _round_up(self._m, TILE_ROWS), _round_up(p, self._width)
         tasks = self._tasks(bounds, most=int(np.clip(2**23 // np.prod(shape), 2, _MOST_TASKS)))
         sums = _aligned((len(tasks), *shape), self.dtype)
-        self._run(loops.spread, operands, tasks, shape[1], _writable(values, self.dtype), sums)
+        self._run(loops.spread, operands, tasks, shape[1], for_numba(values, self.dtype), sums)
         firsts = np.searchsorted(tasks[:, 2], np.arange(len(operands.columns) + 1))
         out = np.stack([sums[start:stop, : self._m, :p].sum(0) for start, stop in pairwise(firsts)])
         return out[0] if bounds is None else out
@@ -101,7 +96,7 @@ class CpuKernel(Kernel):
         for place, ban in enumerate(layout.bans):
             row_codes[place], column_codes[place, : self._m] = ban.rows, ban.columns
         equal = np.array([ban.equal for ban in layout.bans], bool)
-        gain, left = float(layout.unit / self._epsilon / _LOG2), _writable(layout.left, self.dtype)
+        gain, left = float(layout.unit / self._epsilon / _LOG2), for_numba(layout.left, self.dtype)
         return Operands(_FORMS[layout.form], gain, left, right, padded, row_codes, column_codes, equal)
 
     def _operands(self, log_v: Array, bounds: Array | None = None) -> tuple[Operands, Array]:

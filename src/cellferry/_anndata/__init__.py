@@ -1,0 +1,1 @@
+"""The one place that turns AnnData into checked arrays, and writes results back."""

@@ -1,0 +1,90 @@
+"""Where results go in an AnnData, and how they are read back."""
+
+import warnings
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from anndata import AnnData, ImplicitModificationWarning
+
+from .._log import info
+from .cells import Cells, listed
+
+SCHEMA_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Slots:
+    """The keys of one result."""
+
+    name: str
+
+    @classmethod
+    def of(cls, key: str) -> "Slots":
+        """From the user's key, which may be given as it stands in obsm."""
+        if not isinstance(key, str) or not key.removeprefix("X_") or "/" in key:
+            raise ValueError(f"A result's key must be a name without '/', not {key!r}.")
+        return cls(key.removeprefix("X_"))
+
+    @property
+    def points(self) -> str:
+        """In obsm: the result."""
+        return f"X_{self.name}"
+
+    @property
+    def start(self) -> str:
+        """In obsm: the coordinates before correction."""
+        return f"{self.name}_input"
+
+    @property
+    def matched(self) -> str:
+        """In obs."""
+        return f"{self.name}_matched"
+
+    @property
+    def coupling(self) -> str:
+        """In obsp."""
+        return f"{self.name}_coupling"
+
+    def record(self, adata: AnnData) -> dict[str, Any]:
+        """What was stored in uns."""
+        known = [key for key, value in adata.uns.items() if isinstance(value, dict) and "schema_version" in value]
+        if self.name not in known:
+            raise KeyError(f"There is no cellferry result under {self.name!r}; this AnnData has {listed(known)}.")
+        if (version := adata.uns[self.name]["schema_version"]) > SCHEMA_VERSION:
+            raise ValueError(
+                f"The result {self.name!r} has format {version}, from a newer cellferry. Upgrade to read it."
+            )
+        return adata.uns[self.name]
+
+
+def require_writable(cells: Cells) -> None:
+    """Refuse, before any work, what `write` would fail on."""
+    if any(part.is_view and part.isbacked for part in cells.parts):
+        raise ValueError("A view of a backed AnnData cannot take results. Call .to_memory() on it, or pass copy=True.")
+
+
+def write(cells: Cells, slots: Slots, record: dict[str, Any], **entries: dict[str, Any]) -> None:
+    """Write a finished result. `entries` gives, for each attribute and key, the value for all cells together.
+
+    Values for layers are lists, with one for each object. obsp needs a single object, and is skipped otherwise.
+    """
+    if len(cells.parts) > 1:
+        entries.pop("obsp", None)
+    written = [f"{attribute}[{key!r}]" for attribute, values in entries.items() for key in values]
+    for place, (part, rows) in enumerate(zip(cells.parts, cells.slices, strict=True)):
+        earlier = part.uns.get(slots.name)
+        with warnings.catch_warnings():
+            # A view becomes an object of its own, as in scanpy, and its parent is left alone.
+            warnings.simplefilter("ignore", ImplicitModificationWarning)
+            for attribute, values in entries.items():
+                for key, value in values.items():
+                    own = value if attribute == "obsp" else value[place] if attribute == "layers" else value[rows]
+                    getattr(part, attribute)[key] = own
+            part.uns[slots.name] = {**deepcopy(record), "schema_version": SCHEMA_VERSION, "slots": written}
+        # What an earlier run wrote under this key would now pass for part of this one.
+        for attribute, key in (("layers", slots.name), ("obsp", slots.coupling)):
+            slot = f"{attribute}[{key!r}]"
+            if isinstance(earlier, dict) and slot in earlier.get("slots", ()) and slot not in written:
+                getattr(part, attribute).pop(key, None)
+    info(f"added {', '.join(written)} and uns[{slots.name!r}]")

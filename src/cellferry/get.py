@@ -1,0 +1,51 @@
+"""Reads stored results back."""
+
+from typing import Any
+
+import numpy as np
+from anndata import AnnData
+
+from ._anndata.cells import Cells, Design, batch_name, lookup
+from ._anndata.results import Slots
+from ._log import warn
+from .ot import Coupling, SparseCoupling
+from .steps import Pair, Transport
+
+__all__ = ["coupling"]
+
+
+def coupling(adata: AnnData, key: str, source: Any, target: Any) -> Coupling:
+    """The coupling of batch `source` to batch `target` in the result `key`, both in `adata`'s order.
+
+    Its mass is the matched share of the source cells that has partners in the target, so at most 1.
+    An entropic plan is solved again from the stored coordinates, since `obsp` holds only its heaviest entries.
+    Cells may have been reordered since, but not dropped.
+    """
+    slots = Slots.of(key)
+    record = slots.record(adata)
+    params, graph = record["params"], lookup(adata.obsp, slots.coupling, "obsp")
+    if adata.n_obs != record["n_obs"]:
+        raise ValueError(
+            f"The result {slots.name!r} couples {record['n_obs']} cells, but this AnnData has {adata.n_obs}. "
+            "Get the coupling before you subset."
+        )
+    design = Design.of(Cells.of(adata), params["batch_key"], params.get("label_key"))
+    source, target = batch_name(source, design.names, "The source"), batch_name(target, design.names, "The target")
+    if source == target:
+        raise ValueError(f"The source and the target are both {source!r}, but only different batches are coupled.")
+    if "coupling_mass_kept" in record and record["reference"] != target:
+        if record["reference"] != source:
+            raise ValueError(f"Batches were coupled only to the reference, {record['reference']!r}.")
+        return coupling(adata, key, target, source).T
+    rows, columns = design.rows[source], design.rows[target]
+    if (kept := record.get("coupling_mass_kept", 1)) < 0.999:
+        if "cost" not in params and "epsilon" in params:
+            return _solved_again(np.asarray(lookup(adata.obsm, slots.start, "obsm")), design, rows, columns, params)
+        warn(f"The stored copy of this coupling holds as little as {kept:.0%} of its mass.")
+    return SparseCoupling(graph[rows][:, columns].astype(float) / len(rows))
+
+
+def _solved_again(points: Any, design: Design, rows: Any, columns: Any, params: dict[str, Any]) -> Coupling:
+    options = {name: params[name] for name in ("epsilon", "rho", "mass", "metric") if name in params}
+    labels = None if design.labels is None else (design.labels[rows], design.labels[columns])
+    return Transport(**options).match(Pair(points[rows], points[columns], labels))

@@ -1,0 +1,125 @@
+"""What steps take and what they give."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+
+from ..ot._types import Array
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Cells grouped by batch, in an order that depends only on their coordinates.
+
+    So neither the order of the input's rows nor the names of its batches can change a result.
+    Steps number the cells in this order, batch after batch.
+    """
+
+    clouds: tuple[Array, ...]
+    """Each batch's cells × dimensions."""
+    names: tuple[str, ...]
+    rows: Array
+    """Each cell's row in the input."""
+    labels: Array | None = None
+    """Known types as integers, with -1 for unknown."""
+    reference: int | None = None
+    """The batch that must not move."""
+    shared_space: bool = True
+    """Whether all batches have the same features."""
+
+    def home(self) -> int:
+        """The reference, or else the largest batch."""
+        return int(self.sizes.argmax()) if self.reference is None else self.reference
+
+    def ranks(self, batch: int) -> Array:
+        """Where each of a batch's cells stands among them in the input."""
+        return self.rows[self.slices[batch]].argsort().argsort()
+
+    @classmethod
+    def of(
+        cls, clouds: dict[str, Array], rows: dict[str, Array], labels: Array | None = None, reference: str | None = None
+    ) -> Self:
+        """Order named batches, given each one's rows in the input; `labels` is in the input's order."""
+        keys = {name: np.einsum("id,d->i", x, np.sin(np.arange(1, x.shape[1] + 1))) for name, x in clouds.items()}
+        names = tuple(sorted(clouds, key=lambda name: keys[name].min()))
+        orders = {name: np.argsort(keys[name], kind="stable") for name in names}
+        ordered = np.concatenate([rows[name][orders[name]] for name in names])
+        return cls(
+            tuple(clouds[name].take(orders[name], axis=0) for name in names),
+            names,
+            ordered,
+            None if labels is None else labels[ordered],
+            None if reference is None else names.index(reference),
+        )
+
+    @cached_property
+    def sizes(self) -> Array:
+        """Cells in each batch."""
+        return np.array([len(cloud) for cloud in self.clouds])
+
+    @cached_property
+    def bounds(self) -> Array:
+        """Batch g is cells bounds[g]:bounds[g + 1]."""
+        return np.cumsum([0, *self.sizes])
+
+    @cached_property
+    def slices(self) -> list[slice]:
+        """Each batch's cells."""
+        return [slice(start, stop) for start, stop in pairwise(self.bounds)]
+
+    @cached_property
+    def codes(self) -> Array:
+        """Each cell's batch."""
+        return np.repeat(np.arange(len(self.sizes)), self.sizes)
+
+    @cached_property
+    def points(self) -> Array:
+        """All cells × dimensions, where the batches share a space."""
+        return np.concatenate(self.clouds)
+
+    @cached_property
+    def places(self) -> Array:
+        """Each input row's cell: indexing a result with this restores the input's order."""
+        places = np.empty_like(self.rows)
+        places[self.rows] = np.arange(len(self.rows))
+        return places
+
+    def graph_in_input_order(self, graph: sparse.csr_matrix) -> sparse.csr_matrix:
+        """A cells × cells matrix with its rows and columns in the input's order."""
+        renamed = sparse.csr_matrix((graph.data, self.rows[graph.indices], graph.indptr), graph.shape)
+        restored = renamed[self.places]
+        restored.sort_indices()
+        return restored
+
+
+@dataclass(frozen=True)
+class Integration:
+    """The outcome of a last step, in the order of its `Batches`."""
+
+    points: Array
+    """Corrected or embedded coordinates."""
+    matched: Array
+    """How well each cell is matched in other batches, from 0 to 1."""
+    coupling: sparse.csr_matrix
+    """Cells × cells: row i holds the partners of cell i."""
+    details: dict[str, Any] = field(default_factory=dict)
+    """What was chosen or measured along the way, as scalars."""
+    carry: Callable[[Array], Array] | None = None
+    """Applies the same correction to other values of the cells, such as a block of genes."""
+
+
+def standardized(points: Array) -> tuple[Array, float]:
+    """float32 points with mean 0 and a typical norm of 1, far outliers drawn in; and the factor taken out."""
+    stride = 1 + len(points) // 4096
+    centred = points - np.median(points[::stride], axis=0)
+    scaled = (centred / (largest := np.abs(centred).max() or 1)).astype(np.float32, copy=False)
+    norms = np.sqrt(np.einsum("id,id->i", scaled, scaled))
+    typical, far = np.quantile(norms[norms > 0], [0.5, 0.95]) if norms.any() else (1.0, 1.0)
+    scaled *= (3 * far / typical / np.maximum(norms, 3 * far))[:, None].astype(np.float32)
+    scaled -= scaled.mean(0, dtype=float).astype(np.float32)
+    return scaled, float(largest) * float(typical)

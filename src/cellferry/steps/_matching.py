@@ -1,0 +1,98 @@
+"""What a matching is: any rule that couples two sets of cells."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from .._log import subject
+from ..ot import Coupling, SparseCost, SparseCoupling
+from ..ot._kernel import Ban
+from ..ot._types import Array
+from ._batches import Batches
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two sets of cells to match."""
+
+    x: Array
+    y: Array
+    labels: tuple[Array, Array] | None = None
+    """Known types on each side, with -1 for unknown. Different types must not be matched."""
+    source: str = ""
+    """The name of the batch in `x`."""
+    ranks: tuple[Array, Array] | None = None
+    """Where the cells of each side stand among their batch in the input, if each side is a whole batch."""
+
+    @classmethod
+    def of(cls, batches: Batches, source: int, target: int) -> "Pair":
+        """Two whole batches."""
+        known, own, other = batches.labels, batches.slices[source], batches.slices[target]
+        labels = None if known is None else (known[own], known[other])
+        ranks = batches.ranks(source), batches.ranks(target)
+        return cls(batches.clouds[source], batches.clouds[target], labels, batches.names[source], ranks)
+
+    @property
+    def bans(self) -> tuple[Ban, ...]:
+        """The labels, as forbidden pairs."""
+        return () if self.labels is None else (Ban(*self.labels, equal=False),)
+
+
+class Matching(ABC):
+    """Couples two sets of cells. Call it on two arrays, or give it to a last step."""
+
+    @property
+    def needs_shared_space(self) -> bool:
+        """Whether both sides must have the same features."""
+        return True
+
+    @abstractmethod
+    def match(self, pair: Pair) -> Coupling:
+        """The coupling of `pair.x` to `pair.y`."""
+
+    def __call__(self, x: Array, y: Array) -> Coupling:
+        """The coupling of the points `x` to the points `y`."""
+        return self.match(Pair(x, y))
+
+
+MatchingLike = Matching | Callable[[Array, Array], Any]
+
+
+def as_matching(matching: MatchingLike) -> Matching:
+    """A matching, from a function of two arrays that returns a `Coupling` or a matrix of weights."""
+    return matching if isinstance(matching, Matching) else _Function(matching)
+
+
+@dataclass(frozen=True)
+class _Function(Matching):
+    function: Callable[[Array, Array], Any]
+
+    def match(self, pair: Pair) -> Coupling:
+        result = self.function(pair.x, pair.y)
+        coupling = result if isinstance(result, Coupling) else SparseCoupling(sparse.csr_matrix(result))
+        if coupling.shape != (len(pair.x), len(pair.y)):
+            raise ValueError(f"The matching returned shape {coupling.shape} for {len(pair.x)} and {len(pair.y)} cells.")
+        if not pair.bans:
+            return coupling
+        allowed = SparseCost(coupling.to_sparse()).banning(*pair.bans).matrix
+        return SparseCoupling(allowed, convergence=coupling.convergence)
+
+
+@contextmanager
+def naming(source: str, target: str) -> Iterator[None]:
+    """Make a solver's warnings say which batches it was matching."""
+    token = subject.set(f"Matching {source!r} to {target!r}: ")
+    try:
+        yield
+    finally:
+        subject.reset(token)
+
+
+def matched_shares(masses: Array) -> Array:
+    """Each cell's mass as a share, from 0 to 1, of what a well-matched cell of its batch has."""
+    return np.minimum(masses / np.quantile(masses[masses > 0], 0.9), 1) if masses.any() else masses

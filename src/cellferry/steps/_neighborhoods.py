@@ -1,0 +1,110 @@
+"""What each cell's own neighbours say about a correction, at a finer grain than any hub."""
+
+import numpy as np
+from scipy import sparse
+
+from ..ot import SparseCost
+from ..ot._coupling import from_rows
+from ..ot._hubs import hub_kernel
+from ..ot._kernel import Ban
+from ..ot._neighbors import not_itself, rough_neighbors
+from ..ot._pairs import squared_distances
+from ..ot._sinkhorn import sinkhorn
+from ..ot._solve import pose
+from ..ot._types import Array, Device
+from ._batches import Batches, standardized
+
+NEIGHBORS = 15
+# How many times the odds of an own-batch neighbour exceed chance for a cell that is alone, and one that is not.
+_ALONE = 12, 3
+_SMALLEST_SHARE = 0.05  # below it, a single own-batch neighbour would already count as many
+_PROBED_CELLS, _PROBED_NEIGHBORS = 1000, 48
+_MIXING_SAMPLE = 10_000
+
+
+def ramp(values: Array, low: float | Array, high: float | Array) -> Array:
+    """0 up to `low`, rising to 1 at `high`."""
+    return np.clip((values - low) / (high - low), 0, 1)
+
+
+def has_company(points: Array, batches: Batches, device: Device) -> Array:
+    """From 0, for a cell in a group of its own batch alone, to 1. It sees types too rare to have a hub."""
+    n, codes = len(points), batches.codes
+    neighbors = rough_neighbors(points, min(NEIGHBORS, n - 1), (not_itself(n),), device)
+    own = (codes[neighbors] == codes[:, None]) & (neighbors >= 0)
+    # One cell's count is noisy, so it is pooled with its own batch's nearby cells.
+    pooling = from_rows(np.where(own, neighbors, -1), np.ones(own.shape, np.float32), n)
+    counts = np.column_stack([(neighbors >= 0).sum(1) - own.sum(1), (neighbors >= 0).sum(1)]).astype(np.float32)
+    for _ in range(2):
+        counts += pooling @ counts
+    share = np.maximum((batches.sizes - 1) / (n - 1), _SMALLEST_SHARE)[codes]
+    alone, mixed = (odds * share / (odds * share + 1 - share) for odds in _ALONE)
+    return 1 - ramp(1 - counts[:, 0] / np.maximum(counts[:, 1], 1), mixed, alone)
+
+
+def local_coupling(
+    points: Array, batches: Batches, matched: Array, epsilon: float, device: Device
+) -> sparse.csr_matrix:
+    """Entropic transport from each cell to its nearest cells of other batches. A row sums to its `matched`."""
+    n, codes = len(points), batches.codes
+    bans = [Ban(codes, codes, equal=True)]
+    if batches.labels is not None:
+        bans.append(Ban(batches.labels, batches.labels, equal=False))
+    neighbors = rough_neighbors(points, NEIGHBORS, tuple(bans), device)
+    neighbors[matched == 0] = -1
+    costs = from_rows(neighbors, np.zeros(neighbors.shape), n)
+    if not costs.nnz:
+        return costs
+    costs.data = squared_distances(points, points, np.repeat(np.arange(n), np.diff(costs.indptr)), costs.indices)
+    # What a cell would receive if every batch spread its mass evenly over all the others.
+    sent = batches.sizes / (n - batches.sizes)
+    capacity = (sent.sum() - sent)[codes] * (matched + 1e-3)
+    sending = matched * (np.diff(costs.indptr) > 0)
+    problem = pose(SparseCost(costs), sending, capacity, epsilon=1, rho=(None, 1), scale=epsilon)
+    return sinkhorn(problem, tol=0.02, max_iter=20, g=np.zeros(n)).to_sparse(NEIGHBORS)
+
+
+def mixing(points: Array, codes: Array) -> float:
+    """The share of neighbours from other batches over what an even mix would give, on a sample: 0 is apart."""
+    kept = np.random.default_rng(0).permutation(len(points))[:_MIXING_SAMPLE]
+    (points, _), codes, n = standardized(points[kept]), codes[kept], len(kept)
+    cells = np.arange(min(n, _PROBED_CELLS))
+    kernel = hub_kernel(points[cells], points, 1.0, "cpu", (not_itself(n).take(cells, slice(None)),))
+    neighbors = kernel.strongest(np.zeros(n), min(NEIGHBORS, n - 1))[0]
+    expected = np.mean((n - np.bincount(codes)[codes[cells]]) / (n - 1))
+    return float(np.mean(codes[neighbors] != codes[cells, None]) / (expected or 1))
+
+
+class NeighborhoodProbe:
+    """Follows a sample of cells, to tell what share of their neighbours within their batch a correction keeps."""
+
+    def __init__(self, points: Array, batches: Batches, rng: np.random.Generator) -> None:
+        eligible = np.flatnonzero(batches.sizes[batches.codes] > 2 * NEIGHBORS)
+        self._cells = np.sort(rng.permutation(eligible)[:_PROBED_CELLS])
+        self._near = np.empty((len(self._cells), _PROBED_NEIGHBORS), int)
+        firsts = np.searchsorted(self._cells, batches.bounds)
+        for batch, own in enumerate(batches.slices):
+            if len(cells := self._cells[firsts[batch] : firsts[batch + 1]]):
+                itself = Ban(cells, np.arange(own.start, own.stop), equal=True)
+                kernel = hub_kernel(points[cells], points[own], 1.0, "cpu", (itself,))
+                found = kernel.strongest(np.zeros(batches.sizes[batch]), _PROBED_NEIGHBORS)[0]
+                self._near[firsts[batch] : firsts[batch + 1]] = np.where(found < 0, -1, found + own.start)
+
+    def kept(self, points: Array) -> float:
+        """The share kept at these new positions."""
+        if not len(self._cells):
+            return 1.0
+        gaps = points[self._near] - points[self._cells, None]
+        squares = np.where(self._near < 0, np.inf, np.einsum("ikd,ikd->ik", gaps, gaps))
+        return float(np.mean(squares[:, :NEIGHBORS] <= np.sort(squares, axis=1)[:, NEIGHBORS - 1, None]))
+
+    def restrain(self, safe: Array, bold: Array, floor: float) -> Array:
+        """The farthest position from `safe` toward `bold` that keeps `floor` of the neighbours.
+
+        Where `safe` has already spent that, a little more is allowed.
+        """
+        if self.kept(bold) >= floor:
+            return bold
+        floor, move = min(floor, self.kept(safe) - 0.01), bold - safe
+        share = next((s for s in np.arange(0.95, 0, -0.05) if self.kept(safe + np.float32(s) * move) >= floor), 0)
+        return safe + np.float32(share) * move

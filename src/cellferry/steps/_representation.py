@@ -1,0 +1,88 @@
+"""Variable genes and principal components, from blocks of cells: a sparse matrix is never dense as a whole."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from scipy import linalg, sparse
+from scipy.sparse.linalg import eigsh
+
+from .._log import progress
+from .._settings import settings
+from ..ot._threads import blocks
+from ..ot._types import Array
+
+Blocks = Callable[[], Iterable[tuple[slice, Any]]]
+"""Reads the data again: runs of rows, and their values as a dense or CSR matrix."""
+
+
+def dense(block: Any) -> Array:
+    """A block as an array."""
+    return block.toarray() if sparse.issparse(block) else block
+
+
+def variable_genes(read: Blocks, codes: Array, n_genes: int, count: int) -> Array:
+    """The `count` genes whose variance within batches most exceeds that of genes with a like mean."""
+    sizes = np.bincount(codes)
+    sums, squares = np.zeros((len(sizes), n_genes)), np.zeros(n_genes)
+    for rows, block in read():
+        present, local = np.unique(codes[rows], return_inverse=True)
+        member = sparse.csr_matrix((np.ones(len(local)), (local, np.arange(len(local)))))
+        sums[present] += dense(member @ block)
+        if sparse.issparse(block):
+            squares += np.bincount(block.indices, np.square(block.data, dtype=float), n_genes)
+        else:
+            squares += np.einsum("ij,ij->j", block, block, dtype=float)
+    means, variances = sums.sum(0), squares - (sums**2 / sizes[:, None]).sum(0)
+    varying = np.flatnonzero(variances > 1e-12 * squares)
+    if len(varying) <= count:
+        return varying if len(varying) else np.arange(min(count, n_genes))
+    bins = np.array_split(varying[np.argsort(means[varying], kind="stable")], 40)
+    trend = np.array([[np.median(values[genes]) for genes in bins if len(genes)] for values in (means, variances)])
+    excess = variances[varying] - np.interp(means[varying], *trend)
+    return np.sort(varying[np.argsort(-excess, kind="stable")[:count]])
+
+
+@dataclass(frozen=True)
+class PrincipalAxes:
+    """A fitted PCA."""
+
+    mean: Array
+    components: Array
+    """Genes × components."""
+
+    @classmethod
+    def fit(cls, read: Blocks, shape: tuple[int, int], n_comps: int) -> Self:
+        """Find the leading axes of the covariance."""
+        n, g = shape
+        settings.require_memory(12.0 * g * g, f"The covariance of {g} genes", "Select fewer genes with mask_var")
+        mean, largest = np.zeros(g), 0.0
+        for _, block in read():
+            mean += block.T @ np.full(block.shape[0], 1 / n)
+            largest = max(largest, np.abs(block.data if sparse.issparse(block) else block).max(initial=0))
+        scatter = np.zeros((g, g), np.float32, order="F")
+        for _, block in progress(read(), "PCA"):
+            for rows in blocks(block.shape[0], 2**22 // g):
+                centred = (dense(block[rows]) - mean.astype(block.dtype)).astype(np.float32, copy=False)
+                centred /= np.float32(largest or 1)
+                linalg.blas.ssyrk(1.0, centred.T, beta=1.0, c=scatter, overwrite_c=True)
+        scatter += np.triu(scatter, 1).T
+        k = min(n_comps, g, max(n - 1, 1))
+        if g <= max(500, 4 * k) or n <= 4 * k or not scatter.any():
+            axes = linalg.eigh(scatter.astype(float), subset_by_index=(g - k, g - 1))[1]
+        else:
+            axes = eigsh(scatter, k, v0=np.sin(np.arange(1, g + 1, dtype=np.float32)))[1]
+        axes = axes[:, ::-1] * np.sign(axes[np.abs(axes).argmax(0), np.arange(k)])[::-1]
+        return cls(mean, np.ascontiguousarray(axes, np.float32))
+
+    def project(self, read: Blocks) -> Array:
+        """Cells × components."""
+        offset = self.mean @ self.components
+        parts = [
+            block @ self.components - offset
+            if sparse.issparse(block)
+            else (block - self.mean.astype(block.dtype)) @ self.components
+            for _, block in read()
+        ]
+        return np.concatenate(parts, dtype=np.float32)
