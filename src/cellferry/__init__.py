@@ -6,10 +6,21 @@ from typing import TYPE_CHECKING, Any
 from ._settings import MemoryBudgetError, settings
 
 if TYPE_CHECKING:
-    from . import datasets, get, ot, steps, tl
+    from . import datasets, get, metrics, ot, pl, steps, tl
     from .pipelines import TransportCorrection
 
-__all__ = ["MemoryBudgetError", "TransportCorrection", "datasets", "get", "ot", "settings", "steps", "tl"]
+__all__ = [
+    "MemoryBudgetError",
+    "TransportCorrection",
+    "datasets",
+    "get",
+    "metrics",
+    "ot",
+    "pl",
+    "settings",
+    "steps",
+    "tl",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,1 @@
+"""Plots of an integration and of its couplings."""
