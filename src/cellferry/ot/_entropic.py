@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import sparse
 
 from ._costs import PointCloud
 from ._coupling import Convergence, Coupling, by_columns
 from ._kernel import Kernel
 from ._problem import Problem
+from ._sparse_cost import SparseKernel, with_data
 from ._types import Array
 
 
@@ -64,6 +66,12 @@ class EntropicCoupling(Coupling):
             f, g = f + g.max(), g - g.max()
         flipped = replace(problem, cost=problem.cost.T, a=problem.b, b=problem.a, rho=(problem.rho[1], problem.rho[0]))
         return EntropicCoupling(flipped, (g, f), (columns, rows), self._dtype, self.convergence)
+
+    def to_sparse(self, k: int | None = None) -> sparse.csr_matrix:
+        if k is not None or not isinstance(self._kernel, SparseKernel):
+            return super().to_sparse(k)
+        shares, _ = self._kernel.sparse_shares(self._log_v)
+        return with_data(shares, shares.data * np.repeat(self.marginals[0], np.diff(shares.indptr))).copy()
 
     def transport(self, points: ArrayLike) -> Array:
         """The entropic map: where source points land, whether or not the solve has seen them."""

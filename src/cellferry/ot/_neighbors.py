@@ -13,7 +13,7 @@ from ._threads import run_all
 from ._types import Array, Device, Metric
 
 _SPARE = 2
-_EXACT_UP_TO = {"cpu": 12_000, "cuda": 300_000}
+_EXACT_UP_TO = {"cpu": 8_000, "cuda": 300_000}
 _REGION_SIZE, _REGIONS_SEARCHED = 600, 4
 
 
@@ -58,33 +58,35 @@ def cheapest(cloud: PointCloud, k: int, device: Device = "cpu") -> tuple[Array, 
     return indices[:, :k], costs[:, :k]
 
 
-def rough_neighbors(points: Array, k: int, bans: tuple[Ban, ...], device: Device = "cpu") -> Array:
+def rough_neighbors(
+    points: Array, k: int, bans: tuple[Ban, ...], device: Device = "cpu", wanted: Array | None = None
+) -> Array:
     """Most of each point's `k` nearest allowed points, in near-linear time; -1 pads a short list.
 
     The points are centred and of order 1. Each looks only at the points that count its k-means region among
-    their nearest few.
+    their nearest few. With `wanted`, a mask, the other points get empty lists.
     """
     n = len(points)
 
     def search(rows: Array, columns: Array) -> Array:
-        centre = points[rows].mean(0)
+        centre = points[rows[:: 1 + len(rows) // 64]].mean(0)
         local = tuple(ban.take(rows, columns) for ban in bans)
-        kernel = hub_kernel(points[rows] - centre, points[columns] - centre, 1.0, device, local)
+        kernel = hub_kernel(points.take(rows, 0) - centre, points.take(columns, 0) - centre, 1.0, device, local)
         return np.append(columns, -1)[kernel.strongest(np.zeros(len(columns)), k)[0]]
 
-    if n <= _EXACT_UP_TO[device]:
-        return search(np.arange(n), np.arange(n))
+    def fill(rows: Array, columns: Array) -> None:
+        if len(rows := rows if wanted is None else rows[wanted[rows]]):
+            indices[rows] = search(rows, columns)
+
+    indices = np.full((n, k), -1, np.int32)
+    if n * (n if wanted is None else np.count_nonzero(wanted)) <= _EXACT_UP_TO[device] ** 2:
+        fill(np.arange(n), np.arange(n))
+        return indices
     size = max(_REGION_SIZE, _EXACT_UP_TO[device] // 20, int(np.sqrt(n)))
     centres = k_means(points, n // size, np.random.default_rng(0))
     regions = hub_kernel(points, centres, 1.0, device).strongest(np.zeros(len(centres)), _REGIONS_SEARCHED)[0]
     residents, visitors = _members(regions[:, :1], len(centres)), _members(regions, len(centres))
-    indices = np.empty((n, k), np.int32)
-
-    def fill(region: int) -> None:
-        if len(residents[region]):
-            indices[residents[region]] = search(residents[region], visitors[region])
-
-    run_all(fill, range(len(centres)))
+    run_all(lambda region: fill(residents[region], visitors[region]), range(len(centres)))
     return indices
 
 

@@ -18,7 +18,7 @@ def _squared_distances(x: Array, y: Array, i: Array, j: Array, out: Array) -> No
 
 def squared_distances(x: Array, y: Array, i: Array, j: Array) -> Array:
     """|x[i] - y[j]|², from differences, so exact even for close points. Indices must be in range."""
-    x, y = for_numba(x, float), for_numba(y, float)
+    x, y = for_numba(x, np.result_type(x, y)), for_numba(y, np.result_type(x, y))
     i, j = for_numba(i, np.int32), for_numba(j, np.int32)
     out = np.empty(len(i))
     run_all(lambda part: _squared_distances(x, y, i[part], j[part], out[part]), blocks(len(i), 2**16))

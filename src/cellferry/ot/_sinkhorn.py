@@ -97,7 +97,7 @@ def _evaluate(problem: Problem, kernel: Kernel, g: Array) -> _Iterate:
     f = rule.potential(log_rows)
     log_sums = log_columns - log_b - g
     if len(starved := np.flatnonzero(log_columns == -np.inf)):
-        reverse = problem.cost.take(columns=starved).T.kernel(problem.epsilon, kernel.dtype, problem.device)
+        reverse = problem.cost.T.take(starved).kernel(problem.epsilon, kernel.dtype, problem.device)
         log_sums[starved] = reverse.log_sums(log_a + f, len(starved))
         log_columns = log_sums + log_b + g
     step = problem.best_g(log_sums) - g

@@ -10,7 +10,7 @@ from numba import njit
 from scipy import sparse
 
 from ._checks import require_finite
-from ._costs import Cost, Index
+from ._costs import ALL, Cost, Index
 from ._kernel import Ban, Kernel, RowRule
 from ._threads import blocks, for_numba, run_all
 from ._types import Array, Device
@@ -27,7 +27,7 @@ class SparseCost(Cost):
         self.shape = self.matrix.shape
 
     def kernel(self, epsilon: float, dtype: Any = np.float32, device: Device = "cpu") -> Kernel:
-        return _SparseKernel(self.matrix, epsilon)
+        return SparseKernel(self.matrix, epsilon)
 
     def banning(self, *bans: Ban) -> SparseCost:
         if not bans:
@@ -45,7 +45,7 @@ class SparseCost(Cost):
         return float(a @ (with_data(self.matrix, np.abs(self.matrix.data)) @ b) / weight) if weight else 0.0
 
     def row_means(self, epsilon: float, log_v: Array, dtype: Any, device: Device) -> Array:
-        shares, _ = _SparseKernel(self.matrix, epsilon).sparse_shares(log_v)
+        shares, _ = SparseKernel(self.matrix, epsilon).sparse_shares(log_v)
         return with_data(shares, shares.data * self.matrix.data) @ np.ones(self.shape[1])
 
     def _values(self, rows: slice) -> Array:
@@ -55,7 +55,8 @@ class SparseCost(Cost):
         return values
 
     def _part(self, rows: Index, columns: Index) -> Cost:
-        return SparseCost(self.matrix[rows][:, columns])
+        part = self.matrix[rows]
+        return SparseCost(part if columns is ALL else part[:, columns])
 
     def _transposed(self) -> Cost:
         return SparseCost(self.matrix.T)
@@ -81,7 +82,7 @@ def _softmax(starts: Array, columns: Array, costs: Array, gain: float, log_v: Ar
         sums[i] = top + math.log(total) if total else -np.inf
 
 
-class _SparseKernel(Kernel):
+class SparseKernel(Kernel):
     """Always float64 and on the CPU: its time goes to memory access, not arithmetic."""
 
     dtype = np.dtype(float)
@@ -142,9 +143,12 @@ def ranked_in_rows(starts: Array, values: Array, k: int) -> tuple[Array, Array, 
     rows = np.repeat(np.arange(len(counts)), counts)
     order = np.empty(len(values), np.int64)
     if counts.max(initial=0) <= 256:
-        _order_in_rows(starts.astype(np.int64), values.astype(float), order)
+        starts, values = starts.astype(np.int64), for_numba(values, float)
+        run_all(
+            lambda part: _order_in_rows(starts[part.start : part.stop + 1], values, order), blocks(len(counts), 2**13)
+        )
     else:
         order = np.lexsort((-values, rows))
     ranks = np.arange(len(rows)) - starts[rows]
     kept = ranks < k
-    return rows[kept], ranks[kept], order[kept]
+    return (rows, ranks, order) if kept.all() else (rows[kept], ranks[kept], order[kept])

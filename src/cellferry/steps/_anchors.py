@@ -39,28 +39,27 @@ class Anchors:
         self._near, self.epsilon = near[:, : 1 + reach // 4], _bandwidth(-logs)
         self._log_v = np.zeros(len(self._cells))
 
-    def mixing(self, points: Array) -> tuple[Array, Array]:
+    def mixing(self, points: Array, neighbors: Array) -> tuple[Array, Array]:
         """Two measures, from 0 to 1, of how far each cell is among other batches.
 
         The first is their share at its anchors, over their share of all cells. The second is low in a group
         of one batch that is too small for the anchors to see.
         """
         batches, kernel, ones = self._batches, self._kernel(points), np.ones(len(points), np.float32)
-        self._log_v = self._balance(kernel, ones, self._log_v, _BALANCING_STEPS)
+        self._log_v = self._balance(kernel, ones, self._log_v, 1 if self._log_v.any() else _BALANCING_STEPS)
         masses = kernel.spread(self._log_v, ones[:, None], batches.bounds)[..., 0]
         foreign = (1 - masses / (masses.sum(0) + 1e-12)) / (1 - batches.sizes / len(points))[:, None]
-        company = has_company(points, batches, self._device)
+        company = has_company(neighbors, batches)
         at_anchors = np.stack(np.broadcast_arrays(foreign, 1 - company[self._cells][self._near].mean(1)), axis=2)
         share, seen = kernel.average(self._log_v, at_anchors, batches.bounds).T
         return np.clip(share, 0, 1), np.maximum(company, ramp(seen, *_SEEN))
 
-    def refine(self, points: Array) -> Array:
+    def refine(self, points: Array, share: Array, company: Array) -> Array:
         """Give the batches one mean and one spread around each anchor: the transport map between Gaussians.
 
         A cell among its own batch alone may be of a type that the others lack. It neither moves nor counts.
         """
         batches, d = self._batches, points.shape[1]
-        share, company = self.mixing(points)
         gate = np.minimum(ramp(share, *_GATE), company).astype(np.float32)
         log_v = self._log_v + np.log(gate[self._cells] + 1e-6)
         values = np.empty((len(points), d + 2), np.float32)

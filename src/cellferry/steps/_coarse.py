@@ -11,6 +11,7 @@ from ._hub_statistics import HubSummary
 
 _SHIFTING = 0.5, 0.3, 0.15  # the epsilons under which whole batches are moved
 _APART = 0.5  # a batch that overlaps the others less than this needs a better start
+_UNRELATED = 0.1  # and one that overlaps them less than this even under a wide kernel may share no type
 _ROUNDS = 7
 _CELLS_PER_HUB = 30
 _WIDEST = 0.1  # epsilon, for squared distances between unit vectors
@@ -21,17 +22,19 @@ _DOUBT_ALONG, _DOUBT_ACROSS = 0.2, 1.0
 _DOUBT_CELLS = 0.5
 
 
-def align_through_hubs(start: Array, batches: Batches, n_hubs: int, rng: np.random.Generator, device: Device) -> Array:
-    """Alternate transport to the hubs with moving each cell by its batch's offsets there."""
+def align_through_hubs(start: Array, batches: Batches, n_hubs: int, rng: np.random.Generator, device: Device) -> tuple[Array, Array]:
+    """Alternate transport to the hubs with moving each cell by its batch's offsets there.
+
+    Returns the corrected cells, and the part of the correction that is one shift for each batch.
+    """
     count = int(np.clip(len(start) // _CELLS_PER_HUB, 1, n_hubs))
     hubs = _Hubs(start, start, batches, count, rng, device)
-    if hubs.overlaps().min() < _APART:
-        hubs.shift_batches()
     if (overlaps := hubs.overlaps()).min() < _APART:
+        overlaps = hubs.shift_batches()
+    if overlaps.min() < _APART:
         # The batch effect may dwarf the types. If so, batches with equal means fit each other far better.
         centred = _Hubs(start, _centred(start, batches), batches, count, rng, device)
-        centred.shift_batches()
-        if batches.sizes @ (1 - centred.overlaps()) < batches.sizes @ (1 - overlaps) / 2:
+        if batches.sizes @ (1 - centred.shift_batches()) < batches.sizes @ (1 - overlaps) / 2:
             hubs = centred
     return hubs.offset_cells()
 
@@ -45,52 +48,47 @@ class _Hubs:
         self._start, self._batches, self._device = start, batches, device
         self._directions, self._count, self._rng = _directions(guess), count, rng
         self._hubs, self._bans = _first_hubs(self._directions, batches.labels, count, rng)
-        self._values = np.ones((len(start), 2 * start.shape[1] + 1), np.float32)
-        self._values[:, : start.shape[1]] = start
+        self._values = np.column_stack([start, np.ones(len(start), np.float32)])
 
-    def shift_batches(self) -> None:
-        """Move whole batches, under ever narrower kernels."""
+    def shift_batches(self) -> Array:
+        """Move whole batches, under ever narrower kernels, and return their overlaps."""
         batches = self._batches
         for epsilon in _SHIFTING:
-            summary, _ = self._transport(epsilon, np.zeros(len(self._hubs)))
+            summary = self._transport(epsilon, np.zeros(len(self._hubs)))
             shifts = summary.global_shifts(_doubt(summary, _DOUBT_ALONG))
+            shifts[summary.overlaps() < _UNRELATED] = 0
             self._directions = _directions(self._start - np.repeat(shifts, batches.sizes, axis=0))
             self._hubs, self._bans = _first_hubs(self._directions, batches.labels, self._count, self._rng)
+        return self.overlaps()
 
     def overlaps(self) -> Array:
         """How far each batch shares its hubs with others: 0 for not at all, 1 for an even mix."""
-        sizes, ones = self._batches.sizes, np.ones((len(self._start), 1), np.float32)
-        masses = self._kernel(_WIDEST).spread(np.zeros(len(self._hubs)), ones, self._batches.bounds)[..., 0]
-        own = (masses**2 / (masses.sum(0) + 1e-12)).sum(1) / sizes
-        return np.minimum((1 - own) / (1 - sizes / sizes.sum()), 1)
+        return self._transport(_WIDEST, np.zeros(len(self._hubs))).overlaps()
 
-    def offset_cells(self) -> Array:
-        """The corrected cells."""
+    def offset_cells(self) -> tuple[Array, Array]:
+        """The corrected cells, and the batches' shifts."""
         batches, start = self._batches, self._start
         log_v = np.zeros((len(batches.sizes), len(self._hubs)))
         epsilon = _epsilon(self._directions[:: 1 + len(start) // 4096], self._hubs)
-        for _ in progress(range(_ROUNDS), "Aligning through hubs"):
+        for later in progress(range(_ROUNDS)[::-1], "Aligning through hubs"):
+            summary = self._transport(epsilon, log_v)
+            offsets, shifts = _offsets(summary, batches)
+            if not later and batches.reference is not None:
+                offsets, shifts = offsets - offsets[batches.reference], shifts - shifts[batches.reference]
             # Offsets are applied through a wide kernel, so that neighbours move alike.
-            smooth = self._kernel(_WIDEST)
-            summary, self._hubs = self._transport(epsilon, log_v)
-            points = start - smooth.average(np.zeros(len(self._hubs)), _offsets(summary, batches), batches.bounds)
+            points = self._kernel(_WIDEST).average(np.zeros(len(self._hubs)), offsets, batches.bounds)
+            np.subtract(start, points, out=points)
             log_v = rebalance(log_v, summary.masses + 1e-3, summary.expected + 1e-3, _DAMPING)
             self._directions = _directions(points)
-        if batches.reference is None:
-            return points
-        # The reference stays where it is, and the others follow it there.
-        offsets = _offsets(summary, batches)
-        return start - smooth.average(np.zeros(len(self._hubs)), offsets - offsets[batches.reference], batches.bounds)
+            self._hubs = _directions(np.einsum("bk,bkd->kd", summary.masses, summary.means - offsets))
+        return points, shifts
 
     def _kernel(self, epsilon: float) -> Kernel:
         return hub_kernel(self._directions, self._hubs, epsilon, self._device, self._bans)
 
-    def _transport(self, epsilon: float, log_v: Array) -> tuple[HubSummary, Array]:
-        """What the hubs receive, and where they should go."""
-        d = self._start.shape[1]
-        self._values[:, d:-1] = self._directions
+    def _transport(self, epsilon: float, log_v: Array) -> HubSummary:
         sums = self._kernel(epsilon).spread(log_v, self._values, self._batches.bounds)
-        return HubSummary.of(sums[..., :d], sums[..., -1], self._batches.sizes), _directions(sums[..., d:-1].sum(0))
+        return HubSummary.of(sums[..., :-1], sums[..., -1], self._batches.sizes)
 
 
 def _centred(points: Array, batches: Batches) -> Array:
@@ -107,7 +105,7 @@ def _doubt(summary: HubSummary, share: float) -> Array:
 
 def _directions(points: Array) -> Array:
     """Depth and noise change a cell's length more than its direction."""
-    return points / (np.sqrt(np.einsum("id,id->i", points, points))[:, None] + np.float32(1e-12))
+    return points * (1 / (np.sqrt(np.einsum("id,id->i", points, points)) + np.float32(1e-12)))[:, None]
 
 
 def _epsilon(directions: Array, hubs: Array) -> float:
@@ -132,8 +130,8 @@ def label_ban(labels: Array, hub_labels: Array) -> Ban:
     return Ban(labels, np.where(hub_labels < 0, labels.max() + 1, hub_labels), equal=False)
 
 
-def _offsets(summary: HubSummary, batches: Batches) -> Array:
-    """A global shift for each batch, plus local offsets.
+def _offsets(summary: HubSummary, batches: Batches) -> tuple[Array, Array]:
+    """A global shift for each batch plus local offsets, and the shifts alone.
 
     Types differ more in how strongly a batch effect hits them than in its direction. So a local offset is
     readily believed along the global shifts, and doubted across them, where it may be another type.
@@ -144,4 +142,4 @@ def _offsets(summary: HubSummary, batches: Batches) -> Array:
     along = (along / (np.linalg.eigvalsh(along)[-1] + 1e-30)).astype(np.float32)
     offsets = summary.offsets(strict, shifts)
     offsets += (summary.offsets(lenient, shifts) - offsets) @ along + shifts[:, None]
-    return offsets
+    return offsets, shifts

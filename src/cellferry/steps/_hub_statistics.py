@@ -24,6 +24,12 @@ class HubSummary:
         shares = (sizes / sizes.sum()).astype(np.float32)
         return cls(masses, sums / (masses[..., None] + _TINY), shares[:, None] * masses.sum(0))
 
+    def overlaps(self) -> Array:
+        """How far each batch shares its hubs with others: 0 for not at all, 1 for an even mix."""
+        sent = self.masses.sum(1) + _TINY
+        own = (self.masses**2 / (self.masses.sum(0) + _TINY)).sum(1) / sent
+        return np.minimum((1 - own) / (1 - sent / sent.sum() + _TINY), 1)
+
     def global_shifts(self, doubt: Array) -> Array:
         """One shift per batch, fitted to the hubs that it shares with others, so that composition cannot bias it."""
         precision = (self.masses * doubt / (self.masses + doubt + _TINY) + _TINY).astype(float)

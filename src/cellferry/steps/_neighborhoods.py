@@ -15,6 +15,7 @@ from ..ot._types import Array, Device
 from ._batches import Batches, standardized
 
 NEIGHBORS = 15
+_FEWEST_PARTNERS = 3
 # How many times the odds of an own-batch neighbour exceed chance for a cell that is alone, and one that is not.
 _ALONE = 12, 3
 _SMALLEST_SHARE = 0.05  # below it, a single own-batch neighbour would already count as many
@@ -27,41 +28,52 @@ def ramp(values: Array, low: float | Array, high: float | Array) -> Array:
     return np.clip((values - low) / (high - low), 0, 1)
 
 
-def has_company(points: Array, batches: Batches, device: Device) -> Array:
+def neighbors_of(points: Array, device: Device) -> Array:
+    """Each cell's nearest cells of any batch; -1 pads a short list."""
+    return rough_neighbors(points, NEIGHBORS, (not_itself(len(points)),), device)
+
+
+def has_company(neighbors: Array, batches: Batches) -> Array:
     """From 0, for a cell in a group of its own batch alone, to 1. It sees types too rare to have a hub."""
-    n, codes = len(points), batches.codes
-    neighbors = rough_neighbors(points, min(NEIGHBORS, n - 1), (not_itself(n),), device)
+    n, codes = len(neighbors), batches.codes
     own = (codes[neighbors] == codes[:, None]) & (neighbors >= 0)
     # One cell's count is noisy, so it is pooled with its own batch's nearby cells.
     pooling = from_rows(np.where(own, neighbors, -1), np.ones(own.shape, np.float32), n)
-    counts = np.column_stack([(neighbors >= 0).sum(1) - own.sum(1), (neighbors >= 0).sum(1)]).astype(np.float32)
+    counts = np.column_stack([np.diff(pooling.indptr), np.count_nonzero(neighbors >= 0, axis=1)]).astype(np.float32)
     for _ in range(2):
         counts += pooling @ counts
     share = np.maximum((batches.sizes - 1) / (n - 1), _SMALLEST_SHARE)[codes]
     alone, mixed = (odds * share / (odds * share + 1 - share) for odds in _ALONE)
-    return 1 - ramp(1 - counts[:, 0] / np.maximum(counts[:, 1], 1), mixed, alone)
+    return 1 - ramp(counts[:, 0] / np.maximum(counts[:, 1], 1), mixed, alone)
 
 
 def local_coupling(
-    points: Array, batches: Batches, matched: Array, epsilon: float, device: Device
+    points: Array, neighbors: Array, batches: Batches, matched: Array, epsilon: float, device: Device
 ) -> sparse.csr_matrix:
-    """Entropic transport from each cell to its nearest cells of other batches. A row sums to its `matched`."""
-    n, codes = len(points), batches.codes
+    """Entropic transport from each cell to its neighbours in other batches. A row sums to its `matched`."""
+    n, codes, cells = len(points), batches.codes, np.arange(len(points))
     bans = [Ban(codes, codes, equal=True)]
     if batches.labels is not None:
         bans.append(Ban(batches.labels, batches.labels, equal=False))
-    neighbors = rough_neighbors(points, NEIGHBORS, tuple(bans), device)
+    for ban in bans:
+        neighbors = np.where(ban.covers(cells[:, None], neighbors), -1, neighbors)
+    # In a batch that outnumbers the rest, even a well-mixed cell must look farther.
+    if (lacking := (np.count_nonzero(neighbors >= 0, axis=1) < _FEWEST_PARTNERS) & (matched > 0)).any():
+        neighbors[lacking, :_FEWEST_PARTNERS] = rough_neighbors(points, _FEWEST_PARTNERS, tuple(bans), device, lacking)[
+            lacking
+        ]
+        neighbors[lacking, _FEWEST_PARTNERS:] = -1
     neighbors[matched == 0] = -1
     costs = from_rows(neighbors, np.zeros(neighbors.shape), n)
     if not costs.nnz:
         return costs
-    costs.data = squared_distances(points, points, np.repeat(np.arange(n), np.diff(costs.indptr)), costs.indices)
+    costs.data = squared_distances(points, points, np.repeat(cells, np.diff(costs.indptr)), costs.indices)
     # What a cell would receive if every batch spread its mass evenly over all the others.
     sent = batches.sizes / (n - batches.sizes)
     capacity = (sent.sum() - sent)[codes] * (matched + 1e-3)
     sending = matched * (np.diff(costs.indptr) > 0)
     problem = pose(SparseCost(costs), sending, capacity, epsilon=1, rho=(None, 1), scale=epsilon)
-    return sinkhorn(problem, tol=0.02, max_iter=20, g=np.zeros(n)).to_sparse(NEIGHBORS)
+    return sinkhorn(problem, tol=0.05, max_iter=20, g=np.zeros(n)).to_sparse()
 
 
 def mixing(points: Array, codes: Array) -> float:

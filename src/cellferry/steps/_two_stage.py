@@ -11,7 +11,7 @@ from ..ot._types import Device, Seed
 from ._anchors import Anchors
 from ._batches import Batches, Integration, standardized
 from ._coarse import align_through_hubs
-from ._neighborhoods import NeighborhoodProbe, local_coupling
+from ._neighborhoods import NeighborhoodProbe, local_coupling, neighbors_of
 
 
 @dataclass(frozen=True)
@@ -55,13 +55,21 @@ class HubTransport:
 
     def _correct(self, batches: Batches, rng: np.random.Generator) -> Integration:
         start, radius = standardized(batches.points)
-        points = align_through_hubs(start, batches, self.n_hubs, rng, self.device)
-        anchors = Anchors(points, batches, self.n_anchors, rng, self.device)
+        points, shifts = align_through_hubs(start, batches, self.n_hubs, rng, self.device)
+        # Fewer anchors are enough to tell who is matched.
+        anchors = Anchors(points, batches, self.n_anchors // (1 if self.refine else 4), rng, self.device)
         probe = NeighborhoodProbe(start, batches, rng)
+        neighbors = neighbors_of(points, self.device)
+        share, company = anchors.mixing(points, neighbors)
+        # A small group with no counterpart has made its own offsets, which only drag it toward another type.
+        alone = np.flatnonzero(company < 1)
+        points[alone] += (1 - company[alone, None]) * (start[alone] - shifts[batches.codes[alone]] - points[alone])
         if self.refine:
-            points = probe.restrain(points, anchors.refine(points), self.min_kept)
-        matched = np.minimum(*anchors.mixing(points))
-        coupling = local_coupling(points, batches, matched, anchors.epsilon, self.device)
+            points = probe.restrain(points, anchors.refine(points, share, company), self.min_kept)
+            neighbors = neighbors_of(points, self.device)
+            share, company = anchors.mixing(points, neighbors)
+        matched = np.minimum(share, company)
+        coupling = local_coupling(points, neighbors, batches, matched, anchors.epsilon, self.device)
         details = {"neighbors_kept": probe.kept(points), "bandwidth": float(np.sqrt(anchors.epsilon) * radius)}
         corrected = batches.points + (points - start) * batches.points.dtype.type(radius)
         return Integration(corrected, matched * (np.diff(coupling.indptr) > 0), coupling, details)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cached_property
 from itertools import pairwise
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ def _round_up(n: int, multiple: int) -> int:
 
 def _aligned(shape: tuple[int, ...], dtype: Any) -> Array:
     """Zeros that start on a cache line: a vector that straddles two costs double."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    size = prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + 64, np.uint8)
     start = -memory.ctypes.data % 64
     return memory[start : start + size].view(dtype).reshape(shape)
@@ -66,7 +67,7 @@ class CpuKernel(Kernel):
         operands, _ = self._operands(log_v, bounds)
         p = values.shape[1]
         shape = _round_up(self._m, TILE_ROWS), _round_up(p, self._width)
-        tasks = self._tasks(bounds, most=int(np.clip(2**23 // np.prod(shape), 2, _MOST_TASKS)))
+        tasks = self._tasks(bounds, most=min(max(2**23 // prod(shape), 2), _MOST_TASKS))
         sums = _aligned((len(tasks), *shape), self.dtype)
         self._run(loops.spread, operands, tasks, shape[1], for_numba(values, self.dtype), sums)
         firsts = np.searchsorted(tasks[:, 2], np.arange(len(operands.columns) + 1))
@@ -81,7 +82,7 @@ class CpuKernel(Kernel):
     def strongest(self, log_v: Array, k: int) -> tuple[Array, Array]:
         operands, row_terms = self._operands(log_v)
         indices, exponents = np.full((self._n, k), -1, np.int32), np.full((self._n, k), -np.inf, self.dtype)
-        self._run(loops.strongest, operands, self._tasks(), _round_up(2 * k, self._width), indices, exponents)
+        self._run(loops.strongest, operands, self._tasks(), 2 * _round_up(2 * k, self._width), indices, exponents)
         return indices, exponents * _LOG2 + row_terms[:, None]
 
     @cached_property
@@ -141,4 +142,5 @@ class CpuKernel(Kernel):
             weights=np.zeros(STRIP, self.dtype),
             log_sums=np.zeros(STRIP),
             block=_aligned((STRIP, wide), self.dtype),
+            columns=np.empty(wide, np.int32),
         )

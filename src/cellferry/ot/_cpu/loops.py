@@ -15,8 +15,8 @@ from .simd import (
     FLUSH_BELOW,
     TILE_BYTES,
     TILE_ROWS,
+    above,
     add_rows,
-    at_least,
     lane_max,
     multiply_tile,
     row_exp2,
@@ -55,6 +55,7 @@ class Scratch(NamedTuple):
     weights: Array  # what normalises each row of the strip
     log_sums: Array
     block: Array  # STRIP × padded values
+    columns: Array  # of the candidates in the block's first row
 
 
 @_inner
@@ -207,41 +208,60 @@ def shares(operands: Operands, scratch: Scratch, tasks: Array, task: int, out: A
                 out[first + r, j] = weight * strip[r, j]
 
 
+@_inner
+def _rank(values: Array, columns: Array, found: int, indices: Array, exponents: Array, i: int) -> None:
+    """Put the best candidates in row i of the outputs. Counting who beats each one has no branch to mispredict."""
+    width, k = TILE_BYTES // values.itemsize, indices.shape[1]
+    for c in range(found, found + -found % width):
+        values[0, c] = -np.inf
+    for place in range(k):
+        indices[i, place] = -1
+    for c in range(found):
+        place = 0
+        for q in range(0, found, width):
+            place += set_bits(above(values, q, values[0, c]))
+        while place < k and indices[i, place] >= 0:  # a tie
+            place += 1
+        if place < k:
+            indices[i, place], exponents[i, place] = columns[c], values[0, c]
+
+
 @_outer
 def strongest(operands: Operands, scratch: Scratch, tasks: Array, task: int, indices: Array, exponents: Array) -> None:
-    """Each row's largest exponents in falling order, ties to the first column. The outputs arrive as -1 and -inf."""
+    """Each row's largest exponents in falling order, ties to the first column. `exponents` arrives as -inf."""
     start, stop, group = tasks[task, 0], tasks[task, 1], tasks[task, 2]
-    strip, peaks = scratch.strip, scratch.block
-    width, length, k, lanes = TILE_BYTES // strip.itemsize, operands.columns.shape[1], indices.shape[1], peaks.shape[1]
+    strip, values, columns = scratch.strip, scratch.block, scratch.columns
+    width, length, k = TILE_BYTES // strip.itemsize, operands.columns.shape[1], indices.shape[1]
+    parts = values.shape[1] // 2
     for first in range(start, stop, STRIP):
         count = min(STRIP, stop - first)
         _fill(operands, scratch, first, count, group)
         for r in range(count):
             at, i = r * strip.shape[1], first + r
-            # Split the row into 2k or more parts: the k-th largest of their peaks rules out nearly every entry.
-            for p in range(lanes):
-                peaks[0, p] = -np.inf
+            # Split the row into 2k or more parts: a peak that k other peaks beat rules out nearly every entry.
+            for p in range(parts):
+                values[0, p] = -np.inf
             p = 0
             for j in range(0, length, width):
-                lane_max(peaks, p, strip, at + j)
-                p = p + width if p + width < lanes else 0
-            floor = strip.dtype.type(-3e38)
-            for p in range(lanes):
-                peak, rank = peaks[0, p], 0
-                for q in range(0, lanes, width):
-                    rank += set_bits(at_least(peaks, q, peak))
-                floor = max(floor, peak if rank >= k else floor)
+                lane_max(values, p, strip, at + j)
+                p = p + width if p + width < parts else 0
+            floor = strip.dtype.type(-np.inf)
+            for p in range(parts):
+                peak, better = values[0, p], 0
+                for q in range(0, parts, width):
+                    better += set_bits(above(values, q, peak))
+                floor = max(floor, peak if better >= k else floor)
             found = 0
             for j in range(0, length, width):
-                mask = at_least(strip, at + j, floor)
+                mask = above(strip, at + j, floor)
                 while mask:
                     column = j + set_bits((mask - 1) & ~mask)
                     mask &= mask - 1
-                    value = strip[r, column]
-                    if value > exponents[i, k - 1]:
-                        place = min(found, k - 1)
-                        while place > 0 and exponents[i, place - 1] < value:
-                            exponents[i, place], indices[i, place] = exponents[i, place - 1], indices[i, place - 1]
-                            place -= 1
-                        exponents[i, place], indices[i, place] = value, column
-                        found += 1
+                    values[0, found], columns[found] = strip[r, column], column
+                    found += 1
+                    if found == len(columns):
+                        _rank(values, columns, found, indices, exponents, i)
+                        for c in range(k):
+                            values[0, c], columns[c] = exponents[i, c], indices[i, c]
+                        found, floor = k, exponents[i, k - 1]
+            _rank(values, columns, found, indices, exponents, i)

@@ -185,12 +185,12 @@ def add_rows(_: Any, out: Any, out_at: Any, weights: Any, first: Any, rows: Any,
 
 
 @intrinsic
-def at_least(_: Any, rows: Any, at: Any, floor: Any) -> Any:
-    """A bit mask of the entries of one vector that reach `floor`."""
+def above(_: Any, rows: Any, at: Any, floor: Any) -> Any:
+    """A bit mask of the entries of one vector that exceed `floor`."""
 
     def emit(v: _Vectors, row: Any, floor: Any) -> Any:
-        reached = v.builder.fcmp_ordered(">=", v.load(row), v.splat(floor))
-        return v.builder.zext(v.builder.bitcast(reached, ir.IntType(v.width)), _INDEX)
+        higher = v.builder.fcmp_ordered(">", v.load(row), v.splat(floor))
+        return v.builder.zext(v.builder.bitcast(higher, ir.IntType(v.width)), _INDEX)
 
     return _primitive(types.int64, (rows, at, floor), emit)
 

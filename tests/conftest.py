@@ -1,0 +1,17 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("MPLBACKEND", "agg")
+settings.register_profile(
+    "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def small_budget(monkeypatch):
+    import cellferry as cf
+
+    monkeypatch.setattr(cf.settings, "memory_budget", 100_000)

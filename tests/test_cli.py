@@ -1,0 +1,83 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import anndata as ad
+import numpy as np
+import pytest
+from helpers import blobs
+
+import cellferry as cf
+from cellferry.cli import main
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blobs().write_h5ad("in.h5ad")
+
+
+def files():
+    return sorted(path.name for path in Path().iterdir())
+
+
+def test_the_installed_command_gives_what_the_function_gives():
+    command = [
+        Path(sys.executable).with_name("cellferry"),
+        "correct",
+        "in.h5ad",
+        "-o",
+        "out.h5ad",
+        "--batch-key",
+        "batch",
+    ]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "X_transport" in result.stderr
+    expected = cf.tl.transport_correct(blobs(), "batch", copy=True).obsm["X_transport"]
+    np.testing.assert_array_equal(ad.read_h5ad("out.h5ad").obsm["X_transport"], expected)
+
+
+def test_zarr_in_place_with_options(capsys):
+    blobs().write_zarr("in.zarr")
+    assert main("correct in.zarr -o in.zarr --batch-key batch --reference b1 --genes --no-refine -q".split()) == 0
+    result = ad.read_zarr("in.zarr")
+    assert result.uns["transport"]["params"]["reference"] == "b1"
+    assert not result.uns["transport"]["params"]["refine"]
+    assert "transport" in result.layers
+    assert files() == ["in.h5ad", "in.zarr"]
+    assert "mixing" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("absent.h5ad -o out.h5ad --batch-key batch", "does not exist"),
+        ("notes.h5ad -o out.h5ad --batch-key batch", "cannot be read as AnnData"),
+        ("in.h5ad -o out.h5ad --batch-key bach", "'bach' is not in obs"),
+        ("in.h5ad -o out.csv --batch-key batch", "must end in"),
+        ("in.h5ad -o nowhere/out.h5ad --batch-key batch", "folder"),
+        ("in.h5ad -o thesis.zarr --batch-key batch", "will not be replaced"),
+    ],
+)
+def test_an_error_is_one_line(arguments, message, capsys):
+    Path("notes.h5ad").write_text("text")
+    Path("thesis.zarr").mkdir()
+    before = files()
+    assert main(["correct", *arguments.split()]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("cellferry: error:")
+    assert message in line
+    assert files() == before
+
+
+def test_a_failed_write_leaves_the_old_output(monkeypatch):
+    def fail(self, path):
+        Path(path).write_text("half")
+        raise OSError("No space left on device")
+
+    Path("out.h5ad").write_text("old")
+    monkeypatch.setattr(ad.AnnData, "write_h5ad", fail)
+    assert main("correct in.h5ad -o out.h5ad --batch-key batch".split()) == 1
+    assert Path("out.h5ad").read_text() == "old"
+    assert files() == ["in.h5ad", "out.h5ad"]
