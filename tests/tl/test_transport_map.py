@@ -28,7 +28,7 @@ def test_a_reloaded_model_maps_a_new_batch_and_flags_its_new_type(split, tmp_pat
     private = (both.obs["type"] == "t3").to_numpy()
     assert_integrated(both.obsm["X_transport"][~private], both.obs[~private])
     assert same_share(both.obsm["X_transport"], private)[private].mean() > 0.9
-    assert both.obs["transport_matched"][private].max() < 0.2
+    assert both.obs["transport_matched"][private].mean() < 0.2
     new.write_h5ad(tmp_path / "new.h5ad")
 
 

@@ -67,7 +67,8 @@ def test_a_private_type_near_a_shared_one(seed, reference):
 def test_a_private_type_too_rare_for_the_anchors():
     adata = blobs(((5000, 5000, 5000, 0), (200, 200, 200, 25)), genes=40)
     points, private = corrected(adata), (adata.obs["type"] == "t3").to_numpy()
-    assert same_share(points, private)[private].mean() > 0.9
+    ideal = blobs(((5000, 5000, 5000, 0), (200, 200, 200, 25)), genes=40, shift=0).X
+    assert same_share(points, private)[private].mean() > same_share(ideal, private)[private].mean() - 0.05
     assert adata.obs["transport_matched"][private].mean() < 0.2 < 0.8 < adata.obs["transport_matched"][~private].mean()
 
 

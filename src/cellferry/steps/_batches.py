@@ -1,6 +1,6 @@
 """What steps take and what they give."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -113,13 +113,25 @@ class Integration:
     """Applies the same correction to other values of the cells, such as a block of genes."""
 
 
-def standardized(points: Array) -> tuple[Array, float]:
-    """float32 points with mean 0 and a typical norm of 1, far outliers drawn in; and the factor taken out."""
-    stride = 1 + len(points) // 4096
-    centred = points - np.median(points[::stride], axis=0)
-    scaled = (centred / (largest := np.abs(centred).max() or 1)).astype(np.float32, copy=False)
-    norms = np.sqrt(np.einsum("id,id->i", scaled, scaled))
-    typical, far = np.quantile(norms[norms > 0], [0.5, 0.95]) if norms.any() else (1.0, 1.0)
-    scaled *= (3 * far / typical / np.maximum(norms, 3 * far))[:, None].astype(np.float32)
-    scaled -= scaled.mean(0, dtype=float).astype(np.float32)
-    return scaled, float(largest) * float(typical)
+def standardized(clouds: Sequence[Array]) -> tuple[Array, float]:
+    """The batches' cells in float32, with mean 0 and a typical norm of 1; and the factor taken out.
+
+    Cells far from the rest of their batch are drawn in, so that no outlier can steer a mean.
+    """
+    sizes = [len(cloud) for cloud in clouds]
+    centres = np.stack([np.median(cloud[:: 1 + len(cloud) // 512], axis=0) for cloud in clouds])
+    within = np.concatenate([cloud - centre for cloud, centre in zip(clouds, centres, strict=True)])
+    centres = centres - centres.mean(0)
+    largest = max(within.max(), -within.min(), np.abs(centres).max()) or 1
+    points = np.divide(within, largest, out=within).astype(np.float32, copy=False)
+    norms = _norms(points)
+    limit = 3 * np.quantile(norms[norms > 0], 0.95) if norms.any() else np.inf
+    points[norms > limit] *= limit / norms[norms > limit, None]
+    points += np.repeat((centres / largest).astype(np.float32), sizes, axis=0)
+    points -= points.mean(0, dtype=float).astype(np.float32)
+    points /= (typical := np.median(_norms(points)) or np.float32(1))
+    return points, float(largest) * float(typical)
+
+
+def _norms(points: Array) -> Array:
+    return np.sqrt(np.einsum("id,id->i", points, points))

@@ -11,7 +11,7 @@ from ._hub_statistics import HubSummary
 
 _SHIFTING = 0.5, 0.3, 0.15  # the epsilons under which whole batches are moved
 _APART = 0.5  # a batch that overlaps the others less than this needs a better start
-_UNRELATED = 0.1  # and one that overlaps them less than this even under a wide kernel may share no type
+_UNRELATED = 0.3  # a narrow one that overlaps them less than this even under a wide kernel may share no type
 _ROUNDS = 7
 _CELLS_PER_HUB = 30
 _WIDEST = 0.1  # epsilon, for squared distances between unit vectors
@@ -22,19 +22,22 @@ _DOUBT_ALONG, _DOUBT_ACROSS = 0.2, 1.0
 _DOUBT_CELLS = 0.5
 
 
-def align_through_hubs(start: Array, batches: Batches, n_hubs: int, rng: np.random.Generator, device: Device) -> tuple[Array, Array]:
+def align_through_hubs(
+    start: Array, batches: Batches, n_hubs: int, rng: np.random.Generator, device: Device
+) -> tuple[Array, Array]:
     """Alternate transport to the hubs with moving each cell by its batch's offsets there.
 
     Returns the corrected cells, and the part of the correction that is one shift for each batch.
     """
     count = int(np.clip(len(start) // _CELLS_PER_HUB, 1, n_hubs))
     hubs = _Hubs(start, start, batches, count, rng, device)
-    if (overlaps := hubs.overlaps()).min() < _APART:
-        overlaps = hubs.shift_batches()
-    if overlaps.min() < _APART:
+    if hubs.overlaps().min() >= _APART:
+        return hubs.offset_cells()
+    narrow = _narrow(start, batches)
+    if (overlaps := hubs.shift_batches(narrow)).min() < _APART:
         # The batch effect may dwarf the types. If so, batches with equal means fit each other far better.
-        centred = _Hubs(start, _centred(start, batches), batches, count, rng, device)
-        if batches.sizes @ (1 - centred.shift_batches()) < batches.sizes @ (1 - overlaps) / 2:
+        centred = _Hubs(start, _centred(start, batches, narrow), batches, count, rng, device)
+        if batches.sizes @ (1 - centred.shift_batches(narrow)) < batches.sizes @ (1 - overlaps) / 2:
             hubs = centred
     return hubs.offset_cells()
 
@@ -50,13 +53,13 @@ class _Hubs:
         self._hubs, self._bans = _first_hubs(self._directions, batches.labels, count, rng)
         self._values = np.column_stack([start, np.ones(len(start), np.float32)])
 
-    def shift_batches(self) -> Array:
+    def shift_batches(self, narrow: Array) -> Array:
         """Move whole batches, under ever narrower kernels, and return their overlaps."""
         batches = self._batches
         for epsilon in _SHIFTING:
             summary = self._transport(epsilon, np.zeros(len(self._hubs)))
             shifts = summary.global_shifts(_doubt(summary, _DOUBT_ALONG))
-            shifts[summary.overlaps() < _UNRELATED] = 0
+            shifts[narrow & (summary.overlaps() < _UNRELATED)] = 0
             self._directions = _directions(self._start - np.repeat(shifts, batches.sizes, axis=0))
             self._hubs, self._bans = _first_hubs(self._directions, batches.labels, self._count, self._rng)
         return self.overlaps()
@@ -91,12 +94,15 @@ class _Hubs:
         return HubSummary.of(sums[..., :-1], sums[..., -1], self._batches.sizes)
 
 
-def _centred(points: Array, batches: Batches) -> Array:
-    """Each batch moved to the common mean, unless it is much narrower than the others, as a sorted type would be."""
-    means = np.stack([points[own].mean(0) for own in batches.slices])
+def _narrow(points: Array, batches: Batches) -> Array:
+    """Which batches vary much less than the others, as a sorted type does. Their means say nothing of their shifts."""
     variances = np.array([points[own].var(0).sum() for own in batches.slices])
-    means[variances < 0.5 * np.average(variances, weights=batches.sizes)] = 0
-    return points - np.repeat(means, batches.sizes, axis=0)
+    return variances < 0.5 * np.average(variances, weights=batches.sizes)
+
+
+def _centred(points: Array, batches: Batches, narrow: Array) -> Array:
+    means = np.stack([points[own].mean(0) for own in batches.slices])
+    return points - np.repeat(means * ~narrow[:, None], batches.sizes, axis=0)
 
 
 def _doubt(summary: HubSummary, share: float) -> Array:

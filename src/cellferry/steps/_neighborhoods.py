@@ -18,7 +18,7 @@ NEIGHBORS = 15
 _FEWEST_PARTNERS = 3
 # How many times the odds of an own-batch neighbour exceed chance for a cell that is alone, and one that is not.
 _ALONE = 12, 3
-_SMALLEST_SHARE = 0.05  # below it, a single own-batch neighbour would already count as many
+_SMALLEST_SHARE = 0.1  # below it, one or two own-batch neighbours would already count as many
 _PROBED_CELLS, _PROBED_NEIGHBORS = 1000, 48
 _MIXING_SAMPLE = 10_000
 
@@ -79,7 +79,7 @@ def local_coupling(
 def mixing(points: Array, codes: Array) -> float:
     """The share of neighbours from other batches over what an even mix would give, on a sample: 0 is apart."""
     kept = np.random.default_rng(0).permutation(len(points))[:_MIXING_SAMPLE]
-    (points, _), codes, n = standardized(points[kept]), codes[kept], len(kept)
+    (points, _), codes, n = standardized([points[kept]]), codes[kept], len(kept)
     cells = np.arange(min(n, _PROBED_CELLS))
     kernel = hub_kernel(points[cells], points, 1.0, "cpu", (not_itself(n).take(cells, slice(None)),))
     neighbors = kernel.strongest(np.zeros(n), min(NEIGHBORS, n - 1))[0]

@@ -54,7 +54,7 @@ class HubTransport:
             return self._correct(batches, np.random.default_rng(self.rng))
 
     def _correct(self, batches: Batches, rng: np.random.Generator) -> Integration:
-        start, radius = standardized(batches.points)
+        start, radius = standardized(batches.clouds)
         points, shifts = align_through_hubs(start, batches, self.n_hubs, rng, self.device)
         # Fewer anchors are enough to tell who is matched.
         anchors = Anchors(points, batches, self.n_anchors // (1 if self.refine else 4), rng, self.device)
