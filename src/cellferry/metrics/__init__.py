@@ -1,1 +1,19 @@
-"""Scores that judge an integration."""
+"""Scores that judge an integration. For the full scIB panel, use scib-metrics."""
+
+from ._before_after import before_after
+from ._coupling_table import coupling_table
+from ._foscttm import foscttm
+from ._label_transfer import label_transfer_accuracy
+from ._lisi import batch_lisi, label_lisi, lisi
+from ._neighbors_kept import neighbors_kept
+
+__all__ = [
+    "batch_lisi",
+    "before_after",
+    "coupling_table",
+    "foscttm",
+    "label_lisi",
+    "label_transfer_accuracy",
+    "lisi",
+    "neighbors_kept",
+]

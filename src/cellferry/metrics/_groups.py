@@ -1,0 +1,65 @@
+"""Labels as integers, in the order in which scanpy lists them."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from .._anndata.cells import _distinct_names
+from ..ot._types import Array
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Each cell's group, with -1 where it is missing. Unused categories keep their place, as their colours do."""
+
+    codes: Array
+    names: list[str]
+
+    @classmethod
+    def of(cls, values: Any, n: int, name: str) -> Self:
+        """Check that there is one value for each of `n` cells."""
+        if isinstance(values, str) or np.ndim(values) != 1 or len(values) != n:
+            given = f"is the text {values!r}" if isinstance(values, str) else f"has shape {np.shape(values)}"
+            raise ValueError(f"{name} must have one value for each of the {n} cells, but {given}.")
+        column = pd.Series(values)
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            return cls(column.cat.codes.to_numpy(int), _distinct_names(column.cat.categories, name))
+        numeric = pd.api.types.is_numeric_dtype(column)
+        codes, found = pd.factorize(column, sort=numeric)
+        groups = cls(codes, _distinct_names(found, name))
+        return groups if numeric else groups.sorted()
+
+    @classmethod
+    def of_batches(cls, values: Any, n: int) -> Self:
+        """Batches, which every cell must have."""
+        groups = cls.of(values, n, "batches")
+        if missing := np.count_nonzero(groups.codes < 0):
+            raise ValueError(f"batches is missing (NaN) for {missing} cells. Label them or drop them.")
+        return groups
+
+    @property
+    def sizes(self) -> Array:
+        """Cells in each group."""
+        return np.bincount(self.codes + 1, minlength=len(self.names) + 1)[1:]
+
+    def sorted(self) -> Self:
+        """With "b2" before "b10"."""
+        keys = [[int(run) if i % 2 else run for i, run in enumerate(re.split("([0-9]+)", name))] for name in self.names]
+        return self._keeping(sorted(range(len(keys)), key=keys.__getitem__))
+
+    def shown(self, rows: Any = slice(None)) -> Self:
+        """The groups that these cells have, and last a group "NA" for those with none."""
+        part = type(self)(self.codes[rows], self.names)
+        part = part._keeping(np.flatnonzero(part.sizes).tolist())
+        if not (missing := part.codes < 0).any():
+            return part
+        name = "NA" if "NA" not in part.names else "NA (missing)"
+        return type(self)(np.where(missing, len(part.names), part.codes), [*part.names, name])
+
+    def _keeping(self, order: list[int]) -> Self:
+        places = np.full(len(self.names) + 1, -1)
+        places[order] = np.arange(len(order))
+        return type(self)(places[self.codes], [self.names[group] for group in order])

@@ -1,0 +1,34 @@
+"""Which cells are scored, and their neighbours among all cells."""
+
+import numpy as np
+
+from ..ot import nearest_neighbors
+from ..ot._checks import require_count
+from ..ot._types import Array, Seed
+
+MAX_CELLS = 10_000
+
+
+def shuffled(points: Array, rng: Seed) -> Array:
+    """The rows in a random order that depends on their coordinates, not on where they stand.
+
+    Its first rows are the sample. It also breaks ties, which would otherwise favour the batch that comes first.
+    """
+    order = np.argsort(np.einsum("id,d->i", points, np.sin(np.arange(1, points.shape[1] + 1))), kind="stable")
+    return np.random.default_rng(rng).permutation(order)
+
+
+def sample_size(n: int, max_cells: int | None) -> int:
+    """How many of `n` cells to use."""
+    if max_cells is None:
+        return n
+    require_count(max_cells, "max_cells")
+    return min(n, max_cells)
+
+
+def neighbors_of_first(points: Array, count: int, k: int) -> tuple[Array, Array]:
+    """For each of the first `count` points, the `k` nearest of all the others, and their distances."""
+    indices, distances = nearest_neighbors(points[:count], points, k=k + 1)
+    others = indices != np.arange(count)[:, None]
+    others[others.all(1), -1] = False  # among many duplicates, a point may not have found itself
+    return indices[others].reshape(count, k), distances[others].reshape(count, k)
