@@ -1,0 +1,102 @@
+"""Where cells go on the page."""
+
+import warnings
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from .._log import info
+from ..metrics._sampling import neighbors_of_first, sample_size
+from ..metrics._stored import Stored
+from ..ot._checks import require_choice
+from ..ot._types import Array
+
+Basis = str | tuple[str, str]
+_NEIGHBORS, _EPOCHS, _MIN_DIST = 15, 200, 0.5
+_FITTED_CELLS, _CHECKED_EDGES = 50_000, 5000
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Two coordinates for each cell; they are NaN for a cell outside the sample."""
+
+    xy: Array
+    name: str
+
+
+def layout(stored: Stored, *, after: bool, basis: Basis, order: Array, max_cells: int | None, seed: int) -> Layout:
+    """The cells before or after. A UMAP that must be computed takes the first `max_cells` of `order`."""
+    count = sample_size(len(order), max_cells)
+    if isinstance(basis, tuple | list) and len(basis) == 2:
+        return Layout(_plane(stored.points(basis[after])), basis[after])
+    require_choice(basis, ("umap", "pca"), "basis, unless it is a pair of keys of obsm,")
+    key = stored.slots.points if after else stored.slots.start
+    points = stored.points(key)
+    if points.shape[1] <= 2:
+        return Layout(_plane(points), key)
+    # A 3-D result is an embedding already, and a handful of cells have no neighbourhoods.
+    if basis == "pca" or points.shape[1] == 3 or count <= _NEIGHBORS:
+        return Layout(_principal_plane(points, order[:_FITTED_CELLS]), "PCA")
+    if stored.adata is not None and _has_umap_of(stored.adata, key):
+        info(f"using obsm['X_umap'] for obsm[{key!r}]")
+        return Layout(_plane(stored.points("X_umap")), "UMAP")
+    rows, xy = np.sort(order[:count]), np.full((len(points), 2), np.nan)
+    centred = points[rows] - points[rows].mean(0)
+    xy[rows] = _umap((centred / (np.abs(centred).mean() or 1)).astype(np.float32).tobytes(), count, seed)
+    return Layout(xy, "UMAP" if count == len(points) else f"UMAP of {count:,} of {len(points):,} cells")
+
+
+def _plane(points: Array) -> Array:
+    return np.pad(points[:, :2], ((0, 0), (0, max(2 - points.shape[1], 0))))
+
+
+def _principal_plane(points: Array, fitted: Any) -> Array:
+    sample = points[fitted].astype(float)
+    axes = np.linalg.eigh(np.cov(sample.T, bias=True))[1][:, :-3:-1]
+    axes *= np.sign(axes[np.abs(axes).argmax(0), [0, 1]])  # so that before and after face the same way
+    return points @ axes.astype(points.dtype) - sample.mean(0) @ axes
+
+
+def _has_umap_of(adata: Any, key: str) -> bool:
+    """scanpy records what its graph was built from, but not whether the UMAP is newer: so its edges must be short."""
+    built_from = adata.uns.get("neighbors", {}).get("params", {}).get("use_rep")
+    if built_from != key or "X_umap" not in adata.obsm or "connectivities" not in adata.obsp:
+        return False
+    xy, graph = np.asarray(adata.obsm["X_umap"]), sparse.csr_matrix(adata.obsp["connectivities"])
+    if not graph.nnz:
+        return False
+    rng = np.random.default_rng(0)
+    edges = rng.integers(graph.nnz, size=_CHECKED_EDGES)
+    starts, ends = xy[np.searchsorted(graph.indptr, edges, "right") - 1], xy[graph.indices[edges]]
+    lengths, chance = (np.linalg.norm(starts - other, axis=1) for other in (ends, rng.permutation(ends)))
+    return bool(np.quantile(lengths, 0.9) < np.median(chance) / 4)
+
+
+@lru_cache(maxsize=4)
+def _umap(data: bytes, n: int, seed: int) -> Array:
+    """Takes the points as bytes so that the next plot of the same cells finds it in the cache."""
+    from umap import UMAP
+
+    info(f"computing a UMAP of {n} cells; basis='pca' is quicker")
+    points = np.frombuffer(data, np.float32).reshape(n, -1).copy()
+    indices, distances = neighbors_of_first(points, n, _NEIGHBORS - 1)
+    graph = np.column_stack([np.arange(n), indices]), np.pad(distances, ((0, 0), (1, 0))).astype(np.float32)
+    # The noise parts duplicates, and gives the start an extent in both directions.
+    start = _principal_plane(points, slice(None)) + np.random.default_rng(seed).normal(0, 1e-3, (n, 2))
+    model = UMAP(
+        _NEIGHBORS,
+        min_dist=_MIN_DIST,
+        n_epochs=_EPOCHS,
+        init=start,
+        random_state=seed,
+        n_jobs=1,
+        precomputed_knn=graph,
+        force_approximation_algorithm=True,
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "precomputed_knn")  # that the model cannot place new cells
+        warnings.filterwarnings("ignore", "compatibility_layout")  # that its default will change; either serves
+        return model.fit_transform(points)
