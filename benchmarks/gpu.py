@@ -1,0 +1,215 @@
+"""Times entropic transport on a GPU against POT and ott-jax, at equal accuracy.
+
+    python benchmarks/gpu.py --sizes 10000 30000 100000
+
+Each library gets a fresh process and numpy arrays, so uploads count. Its plan is then checked here, in float64.
+POT stops on another norm, so it is told how many iterations reach the L1 error: that search is not timed.
+"""
+
+import argparse
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+TOL = 1e-3
+DEPTH = 30
+CHECKED = 10_000  # rows and columns whose sums are checked
+STORED_UP_TO, PEERS_UP_TO = 30_000, 100_000
+
+
+class Case(NamedTuple):
+    n: int
+    epsilon: float
+    plain_iterations: int = 0
+
+
+class Result(NamedTuple):
+    method: str
+    case: Case
+    first: float
+    again: float
+    iterations: int
+    log_scalings: tuple[np.ndarray, np.ndarray]
+    """The plan is exp(log u + log v - C / epsilon)."""
+
+
+Solver = Callable[[np.ndarray, np.ndarray, Case], tuple[Any, Any, int]]
+Solvers = dict[str, tuple[Solver, float]]  # and the largest size for each
+
+
+def clouds(n: int) -> tuple[np.ndarray, np.ndarray]:
+    """Two batches of the same twelve types, in other proportions and with a shift."""
+    rng = np.random.default_rng(0)
+    spectrum = np.arange(1, DEPTH + 1) ** -0.5
+    centres, shift = 4 * spectrum * rng.normal(size=(12, DEPTH)), spectrum * rng.normal(size=DEPTH)
+    shares = rng.dirichlet(np.full(12, 5.0), 2)
+    x, y = (centres[rng.choice(12, n, p=p)] + rng.normal(size=(n, DEPTH)) for p in shares)
+    return x.astype(np.float32), (y + shift).astype(np.float32)
+
+
+def mean_cost(x: Any, y: Any) -> float:
+    """The mean squared distance, for arrays of any of the libraries."""
+    return float((x**2).sum(1).mean() + (y**2).sum(1).mean() - 2 * (x.mean(0) * y.mean(0)).sum())
+
+
+def cellferry_solvers(device: str) -> Solvers:
+    from cellferry.ot import solve
+
+    if device == "cuda":
+        import torch
+
+        torch.zeros(1, device="cuda")
+
+    def run(x: np.ndarray, y: np.ndarray, case: Case) -> tuple[Any, Any, int]:
+        plan: Any = solve(x, y, epsilon=case.epsilon, tol=TOL, device=device)
+        log_u, log_v = (potential / plan.epsilon - np.log(case.n) for potential in plan.potentials)
+        return log_u, log_v, plan.convergence.n_iter
+
+    return {f"cellferry {device}": (run, np.inf if device == "cuda" else PEERS_UP_TO)}
+
+
+def pot_solvers() -> Solvers:
+    os.environ.update({f"POT_BACKEND_DISABLE_{name}": "1" for name in ("JAX", "CUPY", "TENSORFLOW")})
+    import ot
+    import torch
+
+    torch.zeros(1, device="cuda")
+
+    def run(x: np.ndarray, y: np.ndarray, case: Case, dtype: Any) -> tuple[Any, Any, int]:
+        p, q = (torch.as_tensor(points, device="cuda").to(dtype) for points in (x, y))
+        a = p.new_full((case.n,), 1 / case.n)
+        options = {"numItermax": case.plain_iterations, "stopThr": 0, "log": True, "warn": False}
+        log = ot.sinkhorn(a, a, ot.dist(p, q), case.epsilon * mean_cost(p, q), **options)[1]
+        return log["u"].log().cpu().numpy(), log["v"].log().cpu().numpy(), log["niter"] + 1
+
+    return {f"POT {name}": (partial(run, dtype=getattr(torch, name)), STORED_UP_TO) for name in ("float32", "float64")}
+
+
+def ott_solvers() -> Solvers:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    import jax
+    from ott.geometry.pointcloud import PointCloud
+    from ott.solvers import linear
+
+    jax.config.update("jax_default_matmul_precision", "highest")  # the default, tf32, misses the tolerance
+    jax.numpy.zeros(1).block_until_ready()
+
+    @partial(jax.jit, static_argnums=(3, 4))
+    def solve(x: Any, y: Any, epsilon: float, lse_mode: bool, batch_size: int | None) -> tuple[Any, Any, Any]:
+        geometry = PointCloud(x, y, epsilon=epsilon, batch_size=batch_size)
+        out = linear.solve(geometry, threshold=TOL, lse_mode=lse_mode)
+        return out.f / epsilon, out.g / epsilon, out.n_iters
+
+    def run(x: np.ndarray, y: np.ndarray, case: Case, lse_mode: bool = True) -> tuple[Any, Any, int]:
+        p, q = jax.device_put((x, y))
+        batch_size = None if case.n <= STORED_UP_TO else 5000
+        return jax.device_get(solve(p, q, case.epsilon * mean_cost(p, q), lse_mode, batch_size))
+
+    return {"ott-jax": (run, PEERS_UP_TO), "ott-jax kernel mode": (partial(run, lse_mode=False), STORED_UP_TO)}
+
+
+LIBRARIES: dict[str, Callable[[], Solvers]] = {
+    "cuda": partial(cellferry_solvers, "cuda"),
+    "cpu": partial(cellferry_solvers, "cpu"),
+    "pot": pot_solvers,
+    "ott": ott_solvers,
+}
+
+
+def timed(job: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
+    start = time.perf_counter()
+    value = job(*arguments)
+    return time.perf_counter() - start, value
+
+
+def measure(library: str, cases: list[Case]) -> tuple[float, list[Result]]:
+    """The time to import a library and start its device; each first call, and the median of later ones if short."""
+    startup, solvers = timed(LIBRARIES[library])
+    results = []
+    for method, (solver, largest) in solvers.items():
+        for case in (case for case in cases if case.n <= largest):
+            x, y = clouds(case.n)
+            first, (log_u, log_v, iterations) = timed(solver, x, y, case)
+            later = [timed(solver, x, y, case)[0]] if first < 10 else [first]
+            later += [timed(solver, x, y, case)[0] for _ in range(min(int(1 / later[0]), 8))]
+            results.append(Result(method, case, first, float(np.median(later)), int(iterations), (log_u, log_v)))
+    return startup, results
+
+
+def on_gpu(*arrays: np.ndarray) -> Iterator[Any]:
+    import torch
+
+    return (torch.tensor(values, dtype=torch.float64, device="cuda") for values in arrays)
+
+
+def with_plain_iterations(case: Case) -> Case:
+    """Counts the iterations that Sinkhorn's own algorithm, as POT runs it, needs."""
+    import torch
+
+    if case.n > STORED_UP_TO:
+        return case
+    x, y = on_gpu(*clouds(case.n))
+    kernel = torch.cdist(x, y).square_().div_(-case.epsilon * mean_cost(x, y)).exp_()
+    sums, iterations, error = kernel.mean(0), 0, np.inf
+    while error > TOL:
+        v = 1 / sums
+        sums = (1 / (kernel @ v)) @ kernel
+        iterations, error = iterations + 1, float((sums * v - 1).abs().mean())
+    return case._replace(plain_iterations=iterations)
+
+
+def marginal_error(result: Result) -> float:
+    """The L1 error of both marginals, on a sample of each where they are long."""
+    import torch
+
+    x, y, log_u, log_v = on_gpu(*clouds(result.case.n), *result.log_scalings)
+    epsilon, error = result.case.epsilon * mean_cost(x, y), 0.0
+    for own, other, log_own, log_other in ((x, y, log_u, log_v), (y, x, log_v, log_u)):
+        logs = [(log_other - torch.cdist(part, other) ** 2 / epsilon).logsumexp(1) for part in own[:CHECKED].split(250)]
+        error += float(((torch.cat(logs) + log_own[:CHECKED]).exp() * result.case.n - 1).abs().mean())
+    return error
+
+
+def report(library: str, cases: list[Case], note: str = "") -> None:
+    import torch
+
+    torch.cuda.empty_cache()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        startup, results = process.submit(measure, library, cases).result()
+    for result in results:
+        print(
+            f"| {result.method}{note} | {result.case.n} | {result.case.epsilon} | {startup:.1f} | {result.first:.3f} "
+            f"| {result.again:.4f} | {result.iterations} | {marginal_error(result):.1e} |",
+            flush=True,
+        )
+
+
+def main() -> None:
+    import torch
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--sizes", type=int, nargs="+", default=[10_000, 30_000, 100_000])
+    parser.add_argument("--epsilons", type=float, nargs="+", default=[0.05, 0.01])
+    parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=list(LIBRARIES))
+    options = parser.parse_args()
+    cases = [with_plain_iterations(Case(n, epsilon)) for n in options.sizes for epsilon in options.epsilons]
+    print(f"{torch.cuda.get_device_name()}, {os.cpu_count()} CPU cores\n")
+    print("| method | points a side | epsilon | import, s | first call, s | later calls, s | iterations | L1 error |")
+    print("|---" * 8 + "|")
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TRITON_CACHE_DIR"] = cache
+        for library in options.libraries:
+            if library == "cuda":
+                report(library, cases[:1], ", nothing compiled yet")
+            report(library, cases)
+
+
+if __name__ == "__main__":
+    main()
