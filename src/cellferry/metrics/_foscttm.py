@@ -1,4 +1,4 @@
-"""How close known pairs end up (Liu et al. 2019)."""
+"""How close known pairs end up."""
 
 import numpy as np
 from numpy.typing import ArrayLike
