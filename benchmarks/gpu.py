@@ -191,6 +191,33 @@ def report(library: str, cases: list[Case], note: str = "") -> None:
         )
 
 
+def compare_devices() -> None:
+    """Our other solvers on both devices, after a first call on fewer points."""
+    import cellferry as cf
+
+    def correct(x: np.ndarray, y: np.ndarray, device: Any) -> Any:
+        rows = np.split(np.arange(2 * len(x)), 4)
+        parts = dict(zip("abcd", np.split(np.concatenate([x, y]), 4), strict=True))
+        return cf.steps.HubTransport(device=device)(cf.steps.Batches.of(parts, dict(zip(parts, rows, strict=True))))
+
+    tasks: list[tuple[str, int, Callable[..., Any]]] = [
+        ("unbalanced, rho=1", 100_000, partial(cf.ot.solve, rho=1)),
+        ("partial, mass=0.8", 30_000, partial(cf.ot.solve, mass=0.8)),
+        ("exact", 10_000, partial(cf.ot.solve, epsilon=0)),
+        ("solve_factored", 100_000, cf.ot.solve_factored),
+        ("nearest_neighbors", 300_000, cf.ot.nearest_neighbors),
+        ("HubTransport, two batches a side", 50_000, correct),
+        ("HubTransport, two batches a side", 500_000, correct),
+    ]
+    print("| task | points a side | cuda, s | cpu, s |\n" + "|---" * 4 + "|")
+    for name, n, task in tasks:
+        times = []
+        for run in (partial(task, device="cuda"), partial(task, device="cpu")):
+            run(*clouds(n // 10))
+            times.append(timed(run, *clouds(n))[0])
+        print(f"| {name} | {n} | {times[0]:.2f} | {times[1]:.2f} |", flush=True)
+
+
 def main() -> None:
     import torch
 
@@ -198,9 +225,12 @@ def main() -> None:
     parser.add_argument("--sizes", type=int, nargs="+", default=[10_000, 30_000, 100_000])
     parser.add_argument("--epsilons", type=float, nargs="+", default=[0.05, 0.01])
     parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=list(LIBRARIES))
+    parser.add_argument("--other-solvers", action="store_true", help="compare our two devices on these instead")
     options = parser.parse_args()
-    cases = [with_plain_iterations(Case(n, epsilon)) for n in options.sizes for epsilon in options.epsilons]
     print(f"{torch.cuda.get_device_name()}, {os.cpu_count()} CPU cores\n")
+    if options.other_solvers:
+        return compare_devices()
+    cases = [with_plain_iterations(Case(n, epsilon)) for n in options.sizes for epsilon in options.epsilons]
     print("| method | points a side | epsilon | import, s | first call, s | later calls, s | iterations | L1 error |")
     print("|---" * 8 + "|")
     with tempfile.TemporaryDirectory() as cache:
