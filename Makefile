@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-mde lint
 
 demo: .venv/.has-package
 	$(BIN)/python tutorials/demo.py
 
 test: .venv/.has-test
 	$(BIN)/python -m pytest
+
+# pymde brings torch and torchvision, which take gigabytes.
+test-mde: .venv/.has-test .venv/.has-mde
+	$(BIN)/python -c "import pymde"
+	$(BIN)/python -m pytest tests/tl/test_mde.py
 
 lint: .venv/.has-lint
 	$(BIN)/ruff check .

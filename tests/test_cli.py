@@ -40,7 +40,24 @@ def test_the_installed_command_gives_what_the_function_gives():
 
 def test_zarr_in_place_with_options(capsys):
     blobs().write_zarr("in.zarr")
-    assert main("correct in.zarr -o in.zarr --batch-key batch --reference b1 --genes --no-refine -q".split()) == 0
+    assert (
+        main(
+            [
+                "correct",
+                "in.zarr",
+                "-o",
+                "in.zarr",
+                "--batch-key",
+                "batch",
+                "--reference",
+                "b1",
+                "--genes",
+                "--no-refine",
+                "-q",
+            ]
+        )
+        == 0
+    )
     result = ad.read_zarr("in.zarr")
     assert result.uns["transport"]["params"]["reference"] == "b1"
     assert not result.uns["transport"]["params"]["refine"]
@@ -55,6 +72,7 @@ def test_zarr_in_place_with_options(capsys):
         ("absent.h5ad -o out.h5ad --batch-key batch", "does not exist"),
         ("notes.h5ad -o out.h5ad --batch-key batch", "cannot be read as AnnData"),
         ("in.h5ad -o out.h5ad --batch-key bach", "'bach' is not in obs"),
+        ("in.h5ad -o out.h5ad --batch-key batch --method embed --genes", "embed has no option genes"),
         ("in.h5ad -o out.csv --batch-key batch", "must end in"),
         ("in.h5ad -o nowhere/out.h5ad --batch-key batch", "folder"),
         ("in.h5ad -o thesis.zarr --batch-key batch", "will not be replaced"),
@@ -78,6 +96,19 @@ def test_a_failed_write_leaves_the_old_output(monkeypatch):
 
     Path("out.h5ad").write_text("old")
     monkeypatch.setattr(ad.AnnData, "write_h5ad", fail)
-    assert main("correct in.h5ad -o out.h5ad --batch-key batch".split()) == 1
+    assert main(["correct", "in.h5ad", "-o", "out.h5ad", "--batch-key", "batch"]) == 1
     assert Path("out.h5ad").read_text() == "old"
     assert files() == ["in.h5ad", "out.h5ad"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "function", "key", "options"),
+    [
+        ("mnn -k 7 --smoothing 1", "mnn_correct", "X_mnn", {"k": 7, "smoothing": 1}),
+        ("embed --n-components 3 --no-prealign", "embed_mnn", "X_embed_mnn", {"n_components": 3, "prealign": False}),
+    ],
+)
+def test_the_other_methods(arguments, function, key, options):
+    assert main(f"correct in.h5ad -o out.h5ad --batch-key batch --method {arguments}".split()) == 0
+    expected = getattr(cf.tl, function)(blobs(), "batch", copy=True, **options).obsm[key]
+    np.testing.assert_array_equal(ad.read_h5ad("out.h5ad").obsm[key], expected)

@@ -7,9 +7,12 @@ from ._settings import MemoryBudgetError, settings
 
 if TYPE_CHECKING:
     from . import datasets, get, metrics, ot, pl, steps, tl
-    from .pipelines import TransportCorrection
+    from .pipelines import CustomCorrection, EmbedMNN, MNNCorrection, TransportCorrection
 
 __all__ = [
+    "CustomCorrection",
+    "EmbedMNN",
+    "MNNCorrection",
     "MemoryBudgetError",
     "TransportCorrection",
     "datasets",

@@ -1,6 +1,7 @@
 """The `cellferry` command: read a file, call `tl`, write a file."""
 
 import argparse
+import inspect
 import logging
 import os
 import sys
@@ -11,6 +12,8 @@ from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 
 import cellferry as cf
+
+_METHODS = {"transport": "transport_correct", "mnn": "mnn_correct", "embed": "embed_mnn"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -30,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--batch-key", metavar="KEY", action="append", required=True, help="column of obs; repeat it to combine several"
     )
+    add("--method", choices=_METHODS, default="transport", help="transport_correct, mnn_correct or embed_mnn")
     add("--reference", metavar="BATCH", help="a batch that does not move")
     add("--label-key", metavar="KEY", help="column of known types, which are never matched to one another")
     add("--genes", action="store_true", help="also write corrected genes to a layer")
@@ -38,10 +42,17 @@ def _parser() -> argparse.ArgumentParser:
     add("--layer", metavar="KEY", help="read this layer in place of X")
     add("--mask-var", metavar="KEY", help="column of var that marks the genes for the PCA")
     add("--n-pcs", metavar="N", type=int, help="how many PCs")
-    add("--matching", metavar="NAME", help="hubs (the default), exact, entropic, unbalanced or partial")
+    add("--matching", metavar="NAME", help="hubs, mnn, bbknn, exact, entropic, unbalanced or partial")
     add("--metric", metavar="NAME", help="sqeuclidean, euclidean, cosine or correlation")
     for name in ("epsilon", "rho", "mass"):
         add(f"--{name}", metavar="X", type=float, help="for a transport matching, as in cellferry.ot.solve")
+    add("-k", metavar="N", type=int, help="mnn, embed: neighbours sought in the other batch")
+    add("--n-neighbors", metavar="N", type=int, help="mnn, embed: neighbours within a batch")
+    add("--no-prealign", dest="prealign", action="store_false", help="mnn, embed: match the uncorrected cells")
+    add("--smoothing", metavar="N", type=int, help="mnn: how many times the vectors are averaged")
+    add("--layout", metavar="NAME", help="embed: umap or mde")
+    add("--n-components", metavar="N", type=int, help="embed: 2 or 3")
+    add("--min-dist", metavar="X", type=float, help="embed: how tightly UMAP packs the cells")
     add("--key-added", metavar="KEY", help="the name of the result")
     add("--seed", dest="rng", metavar="N", type=int, help="the random seed")
     add("--device", metavar="NAME", help="cpu or cuda")
@@ -75,8 +86,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _correct(source: Path, output: Path, options: dict[str, Any]) -> None:
     _check_output(output)
+    function = getattr(cf.tl, _METHODS[method := options.pop("method")])
+    if stray := [name for name in options if name not in inspect.signature(function).parameters]:
+        raise ValueError(f"--method {method} has no option {', '.join(stray).replace('_', '-')}.")
     adata = _read(source)
-    cf.tl.transport_correct(adata, **options)
+    function(adata, **options)
     _write(adata, output.resolve(), output.suffix)
     logging.getLogger("cellferry").info("wrote %s", output)
 

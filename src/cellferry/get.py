@@ -10,6 +10,7 @@ from ._anndata.results import Slots
 from ._log import warn
 from .ot import Coupling, SparseCoupling
 from .steps import Pair, Transport
+from .steps._transport import PRESETS
 
 __all__ = ["coupling"]
 
@@ -39,7 +40,7 @@ def coupling(adata: AnnData, key: str, source: Any, target: Any) -> Coupling:
         return coupling(adata, key, target, source).T
     rows, columns = design.rows[source], design.rows[target]
     if (kept := record.get("coupling_mass_kept", 1)) < 0.999:
-        if "cost" not in params and "epsilon" in params:
+        if "cost" not in params and params["matching"] in PRESETS:
             return _solved_again(np.asarray(lookup(adata.obsm, slots.start, "obsm")), design, rows, columns, params)
         warn(f"The stored copy of this coupling holds as little as {kept:.0%} of its mass.")
     return SparseCoupling(graph[rows][:, columns].astype(float) / len(rows))

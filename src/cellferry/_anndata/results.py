@@ -83,7 +83,7 @@ def write(cells: Cells, slots: Slots, record: dict[str, Any], **entries: dict[st
                     getattr(part, attribute)[key] = own
             part.uns[slots.name] = {**deepcopy(record), "schema_version": SCHEMA_VERSION, "slots": written}
         # What an earlier run wrote under this key would now pass for part of this one.
-        for attribute, key in (("layers", slots.name), ("obsp", slots.coupling)):
+        for attribute, key in (("layers", slots.name), ("obsm", slots.start), ("obsp", slots.coupling)):
             slot = f"{attribute}[{key!r}]"
             if isinstance(earlier, dict) and slot in earlier.get("slots", ()) and slot not in written:
                 getattr(part, attribute).pop(key, None)

@@ -58,10 +58,10 @@ def as_marginals(a: ArrayLike | None, b: ArrayLike | None, shape: tuple[int, int
     )
 
 
-def require_count(value: Any, name: str) -> None:
-    """Refuse all but positive integers."""
-    if not isinstance(value, int | np.integer) or value < 1:
-        raise ValueError(f"{name} must be a positive integer, not {value!r}.")
+def require_count(value: Any, name: str, least: int = 1) -> None:
+    """Refuse all but integers from `least` on."""
+    if not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
 
 
 def require_choice(value: Any, choices: tuple[Any, ...], name: str) -> None:

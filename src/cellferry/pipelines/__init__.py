@@ -1,5 +1,7 @@
 """The models: each a short chain of steps, from AnnData to AnnData."""
 
+from ._base import CustomCorrection
+from ._mnn import EmbedMNN, MNNCorrection
 from ._transport import TransportCorrection
 
-__all__ = ["TransportCorrection"]
+__all__ = ["CustomCorrection", "EmbedMNN", "MNNCorrection", "TransportCorrection"]

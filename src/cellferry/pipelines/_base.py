@@ -28,6 +28,8 @@ class Pipeline(ABC):
     """Shared genes → PCA → a last step, with the result written to the AnnData."""
 
     default_key: ClassVar[str]
+    needs_batches: ClassVar[bool] = True
+    """Whether the last step has nothing to do on a single batch."""
 
     use_rep: str | None = None
     layer: str | None = None
@@ -56,10 +58,10 @@ class Pipeline(ABC):
         design = self._design(cells, batch_key)
         self._check(cells, design)
         space, batches = self._represent(cells, design)
-        result = _integrate(step, batches)
+        result = _integrate(step, batches, self.needs_batches)
         entries, record = self._outputs(cells, batches, result)
         record |= {"params": self._params(batch_key), "space": space.to_uns(), "n_obs": len(cells)}
-        self.coupling_ = entries["obsp"][slots.coupling]
+        self.coupling_ = entries["obsp"].get(slots.coupling)
         write(cells, slots, record, **entries)
         return self
 
@@ -89,16 +91,20 @@ class Pipeline(ABC):
         slots, record = self._slots, dict(result.details)
         entries: dict[str, Any] = {
             "obsm": {slots.points: result.points.take(batches.places, axis=0)},
-            "obs": {slots.matched: result.matched[batches.places].astype(np.float32)},
-            "obsp": {slots.coupling: batches.graph_in_input_order(result.coupling.astype(np.float32))},
+            "obs": {},
+            "obsp": {},
         }
+        if result.matched is not None:
+            entries["obs"][slots.matched] = result.matched[batches.places].astype(np.float32)
+            info(f"{np.mean(result.matched < 0.5):.0%} of the cells are poorly matched in other batches")
+        if result.coupling is not None:
+            entries["obsp"][slots.coupling] = batches.graph_in_input_order(result.coupling.astype(np.float32))
         if batches.shared_space:
             entries["obsm"][slots.start] = batches.points.take(batches.places, axis=0)
         if len(batches.sizes) > 1:
             after = record["mixing_after"] = mixing(result.points, batches.codes)
             before = record["mixing_before"] = mixing(batches.points, batches.codes) if batches.shared_space else 0.0
             info(f"mixing of the batches (0 is apart, 1 is even): {before:.2f} before, {after:.2f} after")
-            info(f"{np.mean(result.matched < 0.5):.0%} of the cells are poorly matched in other batches")
         return entries, record
 
     def _params(self, batch_key: Keys) -> dict[str, Any]:
@@ -151,11 +157,25 @@ class Correction(Pipeline):
         return super()._params(batch_key) | ({} if named is None else {"reference": str(named)})
 
 
-def _integrate(step: LastStep, batches: Batches) -> Integration:
+@dataclass(kw_only=True)
+class CustomCorrection(Correction):
+    """Runs your own last step: any function from `steps.Batches` to a `steps.Integration` in the same space."""
+
+    default_key: ClassVar[str] = "corrected"
+
+    step: LastStep
+
+    def last_step(self) -> LastStep:
+        """The given step."""
+        return self.step
+
+
+def _integrate(step: LastStep, batches: Batches, needs_batches: bool) -> Integration:
     n = len(batches.rows)
     if len(batches.sizes) == 1:
-        warn(f"There is only one batch, {batches.names[0]!r}, so nothing was corrected.")
-        return Integration(batches.points, np.zeros(n), sparse.csr_matrix((n, n)))
+        warn(f"There is only one batch, {batches.names[0]!r}, so there was nothing to integrate.")
+        if needs_batches:
+            return Integration(batches.points, np.zeros(n), sparse.csr_matrix((n, n)))
     if small := [name for name, size in zip(batches.names, batches.sizes, strict=True) if size < NEIGHBORS]:
         warn(f"The batches {listed(sorted(small))} have fewer than {NEIGHBORS} cells, so their correction is rough.")
     result = step(batches)

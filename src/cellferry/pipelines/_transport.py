@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike
 from .._anndata.cells import Cells, Data, Design, Keys, lookup
 from .._anndata.results import Slots, write
 from .._anndata.space import Space
-from ..ot._checks import require_choice
 from ..ot._solve import Rho
 from ..ot._types import Array, Metric
-from ..steps import BarycentricProjection, Batches, HubTransport, Transport
+from ..steps import BarycentricProjection, Batches, HubTransport
 from ..steps._matching import MatchingLike, as_matching
 from ..steps._transport import PRESETS
 from ._base import Correction, LastStep
+from ._matchings import named_matching, refuse_options
 
 _SOLVER_OPTIONS = ("epsilon", "rho", "mass", "metric", "cost")
 _MOST_ATLAS_CELLS = 100_000
@@ -43,18 +43,15 @@ class TransportCorrection(Correction):
 
     def last_step(self) -> LastStep:
         """The two-stage correction, or a matching followed by barycentric projection."""
-        given = {name: getattr(self, name) for name in _SOLVER_OPTIONS if getattr(self, name) is not None}
-        if isinstance(self.matching, str):
-            require_choice(self.matching, ("hubs", *PRESETS), "matching")
+        options = {name: getattr(self, name) for name in _SOLVER_OPTIONS}
         if self.cost is not None and (not isinstance(self.cost, Mapping) or self.reference is None):
             raise TypeError("cost must be a dict from each batch to its cells × the reference's, with reference= set.")
-        if isinstance(self.matching, str) and self.matching in PRESETS:
-            return BarycentricProjection(Transport(**PRESETS[self.matching] | given, device=self.device))
-        if given:
-            raise ValueError(f"{', '.join(given)} can only be set with matching={' or '.join(map(repr, PRESETS))}.")
-        if isinstance(self.matching, str):
-            return HubTransport(refine=self.refine, rng=self.rng, device=self.device)
-        return self.matching if isinstance(self.matching, HubTransport) else BarycentricProjection(self.matching)
+        if self.matching != "hubs" and not isinstance(self.matching, HubTransport):
+            return BarycentricProjection(named_matching(self.matching, self.device, also=("hubs",), **options))
+        refuse_options(self.matching, [name for name, value in options.items() if value is not None])
+        if isinstance(self.matching, HubTransport):
+            return self.matching
+        return HubTransport(refine=self.refine, rng=self.rng, device=self.device)
 
     def fit(self, data: Data, batch_key: Keys = None) -> Self:
         """Correct the batches of `data`, write the result into it, and keep what `transform` needs."""
@@ -86,14 +83,14 @@ class TransportCorrection(Correction):
         home = "fitted cells" + "_" * max(map(len, design.names))  # longer than any batch's name
         codes = np.append(design.codes, np.full(len(fixed), len(design.names)))
         batches = Design(codes, [*design.names, home], reference=home).batches(np.concatenate([start, fixed]))
-        result = HubTransport(refine=self.refine, rng=self.rng, device=self.device)(batches)
+        points, matched = HubTransport(refine=self.refine, rng=self.rng, device=self.device).align(batches)
         new = batches.places[:n]
         write(
             cells,
             slots,
             {"params": {"refine": self.refine, "mapped": True}, "space": space.to_uns(), "n_obs": n},
-            obsm={slots.points: result.points[new], slots.start: start},
-            obs={slots.matched: result.matched[new].astype(np.float32)},
+            obsm={slots.points: points[new], slots.start: start},
+            obs={slots.matched: matched[new].astype(np.float32)},
         )
 
     def _represent(self, cells: Cells, design: Design) -> tuple[Space, Batches]:

@@ -4,9 +4,24 @@ A matching couples two sets of cells. A last step turns `Batches` into an `Integ
 """
 
 from ._batches import Batches, Integration
+from ._embedding import JointEmbedding
 from ._matching import Matching, Pair
+from ._neighbor_matchings import BalancedNeighbors, MutualNeighbors
 from ._projection import BarycentricProjection
 from ._transport import Transport
 from ._two_stage import HubTransport
+from ._vectors import CorrectionVectors
 
-__all__ = ["BarycentricProjection", "Batches", "HubTransport", "Integration", "Matching", "Pair", "Transport"]
+__all__ = [
+    "BalancedNeighbors",
+    "BarycentricProjection",
+    "Batches",
+    "CorrectionVectors",
+    "HubTransport",
+    "Integration",
+    "JointEmbedding",
+    "Matching",
+    "MutualNeighbors",
+    "Pair",
+    "Transport",
+]

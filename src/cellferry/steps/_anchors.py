@@ -49,7 +49,7 @@ class Anchors:
         self._log_v = self._balance(kernel, ones, self._log_v, 1 if self._log_v.any() else _BALANCING_STEPS)
         masses = kernel.spread(self._log_v, ones[:, None], batches.bounds)[..., 0]
         foreign = (1 - masses / (masses.sum(0) + 1e-12)) / (1 - batches.sizes / len(points))[:, None]
-        company = has_company(neighbors, batches)
+        company = has_company(neighbors, batches.codes)
         at_anchors = np.stack(np.broadcast_arrays(foreign, 1 - company[self._cells][self._near].mean(1)), axis=2)
         share, seen = kernel.average(self._log_v, at_anchors, batches.bounds).T
         return np.clip(share, 0, 1), np.maximum(company, ramp(seen, *_SEEN))

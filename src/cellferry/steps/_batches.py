@@ -103,14 +103,16 @@ class Integration:
 
     points: Array
     """Corrected or embedded coordinates."""
-    matched: Array
+    matched: Array | None = None
     """How well each cell is matched in other batches, from 0 to 1."""
-    coupling: sparse.csr_matrix
+    coupling: sparse.csr_matrix | None = None
     """Cells × cells: row i holds the partners of cell i."""
     details: dict[str, Any] = field(default_factory=dict)
     """What was chosen or measured along the way, as scalars."""
     carry: Callable[[Array], Array] | None = None
     """Applies the same correction to other values of the cells, such as a block of genes."""
+    graph: tuple[sparse.csr_matrix, sparse.csr_matrix] | None = None
+    """The connectivities and distances of a joint neighbour graph."""
 
 
 def standardized(clouds: Sequence[Array]) -> tuple[Array, float]:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from scipy import sparse
@@ -45,6 +45,9 @@ class Pair:
 
 class Matching(ABC):
     """Couples two sets of cells. Call it on two arrays, or give it to a last step."""
+
+    one_way: ClassVar[bool] = False
+    """Whether the coupling serves only its sources, so that the targets need one of their own."""
 
     @property
     def needs_shared_space(self) -> bool:

@@ -33,16 +33,16 @@ def neighbors_of(points: Array, device: Device) -> Array:
     return rough_neighbors(points, NEIGHBORS, (not_itself(len(points)),), device)
 
 
-def has_company(neighbors: Array, batches: Batches) -> Array:
+def has_company(neighbors: Array, codes: Array) -> Array:
     """From 0, for a cell in a group of its own batch alone, to 1. It sees types too rare to have a hub."""
-    n, codes = len(neighbors), batches.codes
+    n = len(neighbors)
     own = (codes[neighbors] == codes[:, None]) & (neighbors >= 0)
     # One cell's count is noisy, so it is pooled with its own batch's nearby cells.
     pooling = from_rows(np.where(own, neighbors, -1), np.ones(own.shape, np.float32), n)
     counts = np.column_stack([np.diff(pooling.indptr), np.count_nonzero(neighbors >= 0, axis=1)]).astype(np.float32)
     for _ in range(2):
         counts += pooling @ counts
-    share = np.maximum((batches.sizes - 1) / (n - 1), _SMALLEST_SHARE)[codes]
+    share = np.maximum((np.bincount(codes) - 1) / (n - 1), _SMALLEST_SHARE)[codes]
     alone, mixed = (odds * share / (odds * share + 1 - share) for odds in _ALONE)
     return 1 - ramp(counts[:, 0] / np.maximum(counts[:, 1], 1), mixed, alone)
 
@@ -88,10 +88,10 @@ def mixing(points: Array, codes: Array) -> float:
 
 
 class NeighborhoodProbe:
-    """Follows a sample of cells, to tell what share of their neighbours within their batch a correction keeps."""
+    """Follows a sample of the moving cells, to tell what share of their own batch's neighbours they keep."""
 
     def __init__(self, points: Array, batches: Batches, rng: np.random.Generator) -> None:
-        eligible = np.flatnonzero(batches.sizes[batches.codes] > 2 * NEIGHBORS)
+        eligible = np.flatnonzero((batches.sizes[batches.codes] > 2 * NEIGHBORS) & (batches.codes != batches.reference))
         self._cells = np.sort(rng.permutation(eligible)[:_PROBED_CELLS])
         self._near = np.empty((len(self._cells), _PROBED_NEIGHBORS), int)
         firsts = np.searchsorted(self._cells, batches.bounds)

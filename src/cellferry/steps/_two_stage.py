@@ -7,7 +7,7 @@ import numpy as np
 from .._settings import settings
 from ..ot._checks import require_count
 from ..ot._threads import serial_blas
-from ..ot._types import Device, Seed
+from ..ot._types import Array, Device, Seed
 from ._anchors import Anchors
 from ._batches import Batches, Integration, standardized
 from ._coarse import align_through_hubs
@@ -42,34 +42,56 @@ class HubTransport:
     device: Device = "cpu"
 
     def __call__(self, batches: Batches) -> Integration:
-        """Correct the batches."""
-        require_count(self.n_hubs, "n_hubs")
-        require_count(self.n_anchors, "n_anchors")
+        """Correct the batches, and find each cell's partners."""
+        with serial_blas():
+            run = _Run(self, batches)
+            coupling = local_coupling(run.points, run.neighbors, batches, run.matched, run.anchors.epsilon, self.device)
+        details = {
+            "neighbors_kept": run.probe.kept(run.points),
+            "bandwidth": float(run.anchors.epsilon**0.5 * run.radius),
+        }
+        return Integration(run.corrected(), run.matched * (np.diff(coupling.indptr) > 0), coupling, details)
+
+    def align(self, batches: Batches) -> tuple[Array, Array]:
+        """Only the corrected coordinates and the matched scores."""
+        with serial_blas():
+            run = _Run(self, batches)
+        return run.corrected(), run.matched
+
+
+class _Run:
+    """One correction, in standard units."""
+
+    def __init__(self, options: HubTransport, batches: Batches) -> None:
+        require_count(options.n_hubs, "n_hubs")
+        require_count(options.n_anchors, "n_anchors")
+        n, d = batches.points.shape
         settings.require_memory(
-            24.0 * len(batches.sizes) * min(self.n_anchors, len(batches.rows)) * (batches.points.shape[1] + 32),
-            f"Correcting {len(batches.sizes)} batches in {batches.points.shape[1]} dimensions",
+            24.0 * len(batches.sizes) * min(options.n_anchors, n) * (d + 32),
+            f"Correcting {len(batches.sizes)} batches in {d} dimensions",
             "Use fewer batches or dimensions",
         )
-        with serial_blas():
-            return self._correct(batches, np.random.default_rng(self.rng))
-
-    def _correct(self, batches: Batches, rng: np.random.Generator) -> Integration:
-        start, radius = standardized(batches.clouds)
-        points, shifts = align_through_hubs(start, batches, self.n_hubs, rng, self.device)
+        self._batches, self._device, rng = batches, options.device, np.random.default_rng(options.rng)
+        start, self.radius = standardized(batches.clouds)
+        points, shifts = align_through_hubs(start, batches, options.n_hubs, rng, options.device)
+        self._start, self.points = start, points
         # Fewer anchors are enough to tell who is matched.
-        anchors = Anchors(points, batches, self.n_anchors // (1 if self.refine else 4), rng, self.device)
-        probe = NeighborhoodProbe(start, batches, rng)
-        neighbors = neighbors_of(points, self.device)
-        share, company = anchors.mixing(points, neighbors)
+        self.anchors = Anchors(points, batches, options.n_anchors // (1 if options.refine else 4), rng, options.device)
+        self.probe = NeighborhoodProbe(start, batches, rng)
+        share, company = self._survey()
         # A small group with no counterpart has made its own offsets, which only drag it toward another type.
         alone = np.flatnonzero(company < 1)
         points[alone] += (1 - company[alone, None]) * (start[alone] - shifts[batches.codes[alone]] - points[alone])
-        if self.refine:
-            points = probe.restrain(points, anchors.refine(points, share, company), self.min_kept)
-            neighbors = neighbors_of(points, self.device)
-            share, company = anchors.mixing(points, neighbors)
-        matched = np.minimum(share, company)
-        coupling = local_coupling(points, neighbors, batches, matched, anchors.epsilon, self.device)
-        details = {"neighbors_kept": probe.kept(points), "bandwidth": float(np.sqrt(anchors.epsilon) * radius)}
-        corrected = batches.points + (points - start) * batches.points.dtype.type(radius)
-        return Integration(corrected, matched * (np.diff(coupling.indptr) > 0), coupling, details)
+        if options.refine:
+            self.points = self.probe.restrain(points, self.anchors.refine(points, share, company), options.min_kept)
+            share, company = self._survey()
+        self.matched: Array = np.minimum(share, company)
+
+    def _survey(self) -> tuple[Array, Array]:
+        self.neighbors = neighbors_of(self.points, self._device)
+        return self.anchors.mixing(self.points, self.neighbors)
+
+    def corrected(self) -> Array:
+        """In the input's units."""
+        given = self._batches.points
+        return given + (self.points - self._start) * given.dtype.type(self.radius)

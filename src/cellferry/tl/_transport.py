@@ -11,6 +11,7 @@ from ..ot._types import Array, Device, Metric, Seed
 from ..pipelines import TransportCorrection
 from ..steps import HubTransport
 from ..steps._matching import MatchingLike
+from ._run import run_pipeline
 
 
 def transport_correct(
@@ -98,10 +99,7 @@ def transport_correct(
     `uns["transport"]`
         The parameters, the mixing before and after, and what `transport_map` needs.
     """
-    options = {name: value for name, value in locals().items() if name not in ("adata", "batch_key", "copy")}
-    adata = copy_of(adata) if copy else adata
-    TransportCorrection(**options).fit(adata, batch_key)
-    return adata if copy else None
+    return run_pipeline(TransportCorrection, **locals())
 
 
 def transport_map(

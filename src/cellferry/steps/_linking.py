@@ -1,0 +1,118 @@
+"""What the neighbour-based last steps share: a rough alignment, graphs within batches, and links across them."""
+
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from .._log import progress, warn
+from ..ot import SparseCoupling
+from ..ot._coupling import safe_inverse
+from ..ot._kernel import Ban
+from ..ot._neighbors import not_itself
+from ..ot._pairs import squared_distances
+from ..ot._types import Array, Device, Seed
+from ._batches import Batches, standardized
+from ._matching import Matching, Pair, naming
+from ._search import search
+from ._two_stage import HubTransport
+
+MOST_GROUPS = 6
+_MIN_KEPT = 0.85
+# A match is believed up to this many times its cells' distances to their own batches' neighbours.
+_REACH = 1.25
+_LEAST_MIXING = 0.1  # a cell below it is of a type that the other batches lack
+
+
+class Linker:
+    """Finds matches among groups of batches. Beyond a few batches, several share a group, so time stays flat.
+
+    `start` is the input in standard units, and `aligned` is where the cells are for matching.
+    """
+
+    def __init__(
+        self, batches: Batches, matching: Matching, n_neighbors: int, prealign: bool, rng: Seed, device: Device
+    ) -> None:
+        self.batches, self._matching, self._prealigned, self._device = batches, matching, prealign, device
+        _, self.unit = standardized(batches.clouds)
+        self.centre = batches.points.mean(0, dtype=float)
+        self.start = (batches.points - self.centre) / self.unit
+        self.aligned, self.mixing = self.start, np.ones(len(self.start))
+        if prealign and len(batches.sizes) > 1:
+            moved, self.mixing = HubTransport(min_kept=_MIN_KEPT, rng=rng, device=device).align(batches)
+            self.aligned = (moved - self.centre) / self.unit
+        self.groups = _groups(batches)
+        self.within = self._within(n_neighbors)
+
+    def link(self, sources: Array, targets: Array, points: Array) -> sparse.coo_matrix:
+        """The matches of some cells to others, at `points`, as a matrix over all cells."""
+        batches, labels = self.batches, self.batches.labels
+        pair = Pair(points[sources], points[targets], None if labels is None else (labels[sources], labels[targets]))
+        with naming(
+            *(", ".join(batches.names[b] for b in np.unique(batches.codes[side])) for side in (sources, targets))
+        ):
+            found = self._matching.match(pair).to_sparse().tocoo()
+        i, j, kept = sources[found.row], targets[found.col], found.data > 0
+        if self._prealigned:  # any two batches have nearest pairs, even if they share no type
+            kept &= squared_distances(points, points, i, j) <= (_REACH * np.maximum(self.radii[i], self.radii[j])) ** 2
+            kept &= np.minimum(self.mixing[i], self.mixing[j]) >= _LEAST_MIXING
+        # Relative to the heaviest, so that groups of any size compare.
+        return sparse.coo_matrix(
+            (found.data[kept] / (found.data.max(initial=0) or 1), (i[kept], j[kept])), (len(points),) * 2
+        )
+
+    @cached_property
+    def radii(self) -> Array:
+        """Each cell's mean distance to its neighbours; a typical one if it has none."""
+        indices, distances = self.within
+        counts = (indices >= 0).sum(1)
+        radii = np.where(indices >= 0, distances, 0).sum(1) / np.maximum(counts, 1)
+        return np.where(radii > 0, radii, np.median(radii[radii > 0]) if radii.any() else np.inf)
+
+    def _within(self, k: int) -> tuple[Array, Array]:
+        """Each cell's neighbours in its own batch, before any correction. A small batch lists fewer."""
+        batches, n = self.batches, len(self.start)
+        indices, distances = np.empty((n, k), np.int32), np.empty((n, k))
+        for cells in progress(self.groups, "Finding neighbours"):
+            codes, points = batches.codes[cells], self.start[cells]
+            bans = (not_itself(len(cells)),) + ((Ban(codes, codes, equal=False),) if codes[0] != codes[-1] else ())
+            found, distances[cells] = search(points, points, k, "euclidean", bans, self._device)
+            indices[cells] = np.append(cells, -1)[found]
+        # In a small batch, the k-th neighbour is of another type.
+        beyond = np.arange(k) >= batches.sizes[batches.codes, None] // 6
+        indices[beyond], distances[beyond] = -1, np.inf
+        return indices, distances
+
+
+def _groups(batches: Batches) -> list[Array]:
+    """Cells of up to MOST_GROUPS groups of like size, the reference alone and first."""
+    members: list[list[int]] = [] if batches.reference is None else [[batches.reference]]
+    fixed = len(members)
+    for batch in np.argsort(-batches.sizes, kind="stable"):
+        if batch == batches.reference:
+            continue
+        if len(members) < MOST_GROUPS:
+            members.append([batch])
+        else:
+            min(members[fixed:], key=lambda group: batches.sizes[group].sum()).append(batch)
+    return [np.flatnonzero(np.isin(batches.codes, group)) for group in members]
+
+
+def matched_share(links: sparse.csr_matrix, linker: Linker) -> tuple[Array, sparse.csr_matrix]:
+    """How well each cell is matched, and the links in both directions with rows that sum to that.
+
+    Whether one cell has a match is noisy, so its own batch's neighbours have a say.
+    """
+    both = SparseCoupling(links + links.T)
+    has_match, indices = np.append(both.marginals[0] > 0, False), linker.within[0]
+    matched = (has_match[:-1] + has_match[indices].sum(1)) / (1 + (indices >= 0).sum(1))
+    matched = np.minimum(matched, linker.mixing)
+    return matched, sparse.diags(matched * safe_inverse(both.marginals[0])).tocsr() @ both.matrix
+
+
+def warn_of_unmatched(batches: Batches, links: sparse.csr_matrix) -> None:
+    """Name the batches that nothing ties to the others."""
+    linked = np.bincount(batches.codes[np.concatenate(links.nonzero())], minlength=len(batches.sizes)) > 0
+    if not linked.all():
+        names = ", ".join(sorted(repr(name) for name, ok in zip(batches.names, linked, strict=True) if not ok))
+        warn(f"No cell of {names} has a match in another batch, so those cells stay apart.")
