@@ -24,7 +24,7 @@ def umap_layout(graph: sparse.csr_matrix, start: Array, min_dist: float, rng: np
         data=start,
         graph=graph,
         n_components=start.shape[1],
-        initial_alpha=1.0,
+        initial_alpha=0.5,  # a gentler rate than UMAP's, so that rounding does not grow into another picture
         a=a,
         b=b,
         gamma=1.0,

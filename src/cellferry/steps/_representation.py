@@ -13,6 +13,7 @@ from .._settings import settings
 from ..ot._threads import blocks
 from ..ot._types import Array
 
+_CHEAP = 1e9
 Blocks = Callable[[], Iterable[tuple[slice, Any]]]
 """Reads the data again: runs of rows, and their values as a dense or CSR matrix."""
 
@@ -61,28 +62,26 @@ class PrincipalAxes:
         for _, block in read():
             mean += block.T @ np.full(block.shape[0], 1 / n)
             largest = max(largest, np.abs(block.data if sparse.issparse(block) else block).max(initial=0))
-        scatter = np.zeros((g, g), np.float32, order="F")
+        # Where it costs nothing, float64 makes the PCs the same to the last bit however the input is stored.
+        dtype = np.float64 if n * g * g < _CHEAP else np.float32
+        scatter, add_products = np.zeros((g, g), dtype, order="F"), linalg.get_blas_funcs("syrk", dtype=dtype)
         for _, block in progress(read(), "PCA"):
             for rows in blocks(block.shape[0], 2**22 // g):
-                centred = (dense(block[rows]) - mean.astype(block.dtype)).astype(np.float32, copy=False)
-                centred /= np.float32(largest or 1)
-                linalg.blas.ssyrk(1.0, centred.T, beta=1.0, c=scatter, overwrite_c=True)
+                centred = (dense(block[rows]) - mean.astype(np.result_type(block.dtype, dtype))).astype(
+                    dtype, copy=False
+                )
+                centred /= dtype(largest or 1)
+                add_products(1.0, centred.T, beta=1.0, c=scatter, overwrite_c=True)
         scatter += np.triu(scatter, 1).T
         k = min(n_comps, g, max(n - 1, 1))
         if g <= max(500, 4 * k) or n <= 4 * k or not scatter.any():
             axes = linalg.eigh(scatter.astype(float), subset_by_index=(g - k, g - 1))[1]
         else:
-            axes = eigsh(scatter, k, v0=np.sin(np.arange(1, g + 1, dtype=np.float32)))[1]
+            axes = eigsh(scatter, k, v0=np.sin(np.arange(1, g + 1, dtype=dtype)))[1]
         axes = axes[:, ::-1] * np.sign(axes[np.abs(axes).argmax(0), np.arange(k)])[::-1]
         return cls(mean, np.ascontiguousarray(axes, np.float32))
 
     def project(self, read: Blocks) -> Array:
         """Cells × components."""
-        offset = self.mean @ self.components
-        parts = [
-            block @ self.components - offset
-            if sparse.issparse(block)
-            else (block - self.mean.astype(block.dtype)) @ self.components
-            for _, block in read()
-        ]
-        return np.concatenate(parts, dtype=np.float32)
+        axes = self.components.astype(float)
+        return np.concatenate([(block @ axes - self.mean @ axes).astype(np.float32) for _, block in read()])
