@@ -12,9 +12,9 @@ from ._kernel import Ban
 from ._threads import run_all
 from ._types import Array, Device, Metric
 
-_SPARE = 2
+_SPARE = 1
 _EXACT_UP_TO = {"cpu": 8_000, "cuda": 300_000}
-_REGION_SIZE, _REGIONS_SEARCHED = 600, 4
+_REGIONS_SEARCHED = 4
 
 
 def nearest_neighbors(
@@ -82,7 +82,7 @@ def rough_neighbors(
     if n * (n if wanted is None else np.count_nonzero(wanted)) <= _EXACT_UP_TO[device] ** 2:
         fill(np.arange(n), np.arange(n))
         return indices
-    size = max(_REGION_SIZE, _EXACT_UP_TO[device] // 20, int(np.sqrt(n)))
+    size = max(_EXACT_UP_TO[device] // 20, int(1.5 * np.sqrt(n)))
     centres = k_means(points, n // size, np.random.default_rng(0))
     regions = hub_kernel(points, centres, 1.0, device).strongest(np.zeros(len(centres)), _REGIONS_SEARCHED)[0]
     residents, visitors = _members(regions[:, :1], len(centres)), _members(regions, len(centres))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from .._anndata.cells import Cells, Keys
+from ..ot._threads import run_all
 from ..steps import Batches, CorrectionVectors, Integration, JointEmbedding
 from ..steps._embedding import GraphLayout
 from ..steps._matching import MatchingLike
@@ -57,7 +58,7 @@ class EmbedMNN(Pipeline):
     def _outputs(self, cells: Cells, batches: Batches, result: Integration) -> tuple[dict[str, Any], dict[str, Any]]:
         entries, record = super()._outputs(cells, batches, result)
         assert result.graph is not None
-        graphs = [batches.graph_in_input_order(graph) for graph in result.graph]
+        graphs = run_all(batches.graph_in_input_order, result.graph)
         self.connectivities_ = graphs[0]
         for kind, graph in zip(("connectivities", "distances"), graphs, strict=True):
             entries["obsp"][f"{self._slots.name}_{kind}"] = graph

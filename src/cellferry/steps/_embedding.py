@@ -64,7 +64,7 @@ class JointEmbedding:
             raise ValueError(f"min_dist must be from 0 to 1, not {self.min_dist}.")
         rng = np.random.default_rng(self.rng)
         with serial_blas():
-            linker = Linker(batches, as_matching(self.matching), self.n_neighbors, self.prealign, rng, self.device)
+            linker = Linker(batches, self.n_neighbors, self.prealign, rng, self.device)
             links = self._links(linker)
             connectivities, distances = _graph(linker, _reinforced(links, linker))
             points = first_layout(linker.aligned, self.n_components, rng)
@@ -77,11 +77,11 @@ class JointEmbedding:
 
     def _links(self, linker: Linker) -> sparse.csr_matrix:
         """Row i holds the matches of cell i."""
-        n, one_way = len(linker.start), as_matching(self.matching).one_way
+        n, matching = len(linker.start), as_matching(self.matching).among(len(linker.groups) - 1)
         found = [sparse.coo_matrix((n, n))]
         for first, second in progress(list(combinations(linker.groups, 2)), "Matching batches"):
-            forward = linker.link(first, second, linker.aligned)
-            found += [forward, linker.link(second, first, linker.aligned) if one_way else forward.T]
+            forward = linker.link(matching, first, second, linker.aligned)
+            found += [forward, linker.link(matching, second, first, linker.aligned) if matching.one_way else forward.T]
         rows, columns, masses = (
             np.concatenate([getattr(part, name) for part in found]) for name in ("row", "col", "data")
         )
@@ -107,5 +107,5 @@ def _graph(linker: Linker, links: sparse.csr_matrix) -> tuple[sparse.csr_matrix,
     within = from_rows(linker.within[0], linker.within[1] + 1e-9, n)
     # The strongest match is the heaviest or, of equally heavy ones, the nearest.
     weakness = with_data(links, across.data - 1e3 * np.log(links.data))
-    weights = fuzzy_union(memberships(within, codes) + memberships(weakness, codes))
-    return weights.astype(np.float32), ((within + across) * linker.unit).astype(np.float32)
+    weights = fuzzy_union((memberships(within, codes) + memberships(weakness, codes)).astype(np.float32))
+    return weights, ((within + across) * linker.unit).astype(np.float32)

@@ -19,6 +19,8 @@ def umap_layout(graph: sparse.csr_matrix, start: Array, min_dist: float, rng: np
     """By umap-learn."""
     from umap.umap_ import find_ab_params, simplicial_set_embedding  # slow to import
 
+    # Repulsion takes most of the time. With many cells, fewer and stronger pushes average out as well.
+    pushes = 5 if len(start) <= 5000 else 2
     a, b = find_ab_params(1.0, min_dist)
     return simplicial_set_embedding(
         data=start,
@@ -27,9 +29,9 @@ def umap_layout(graph: sparse.csr_matrix, start: Array, min_dist: float, rng: np
         initial_alpha=0.5,  # a gentler rate than UMAP's, so that rounding does not grow into another picture
         a=a,
         b=b,
-        gamma=1.0,
-        negative_sample_rate=5,
-        n_epochs=None,
+        gamma=5 / pushes,
+        negative_sample_rate=pushes,
+        n_epochs=int(np.clip(1e6 / len(start), 100, 500)),  # few suffice, from a start that is already aligned
         init=start,
         random_state=np.random.RandomState(rng.integers(2**31)),
         metric="euclidean",

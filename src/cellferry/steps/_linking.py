@@ -12,7 +12,7 @@ from ..ot._kernel import Ban
 from ..ot._neighbors import not_itself
 from ..ot._pairs import squared_distances
 from ..ot._types import Array, Device, Seed
-from ._batches import Batches, standardized
+from ._batches import Batches
 from ._matching import Matching, Pair, naming
 from ._search import search
 from ._two_stage import HubTransport
@@ -30,28 +30,31 @@ class Linker:
     `start` is the input in standard units, and `aligned` is where the cells are for matching.
     """
 
-    def __init__(
-        self, batches: Batches, matching: Matching, n_neighbors: int, prealign: bool, rng: Seed, device: Device
-    ) -> None:
-        self.batches, self._matching, self._prealigned, self._device = batches, matching, prealign, device
-        _, self.unit = standardized(batches.clouds)
+    def __init__(self, batches: Batches, n_neighbors: int, prealign: bool, rng: Seed, device: Device) -> None:
+        self.batches, self._prealigned, self._device = batches, prealign, device
         self.centre = batches.points.mean(0, dtype=float)
-        self.start = (batches.points - self.centre) / self.unit
+        self.start = batches.points - self.centre
+        self.unit = float(np.median(np.abs(self.start[:: 1 + len(self.start) // 1000]))) or 1.0
+        self.start /= self.unit
         self.aligned, self.mixing = self.start, np.ones(len(self.start))
         if prealign and len(batches.sizes) > 1:
-            moved, self.mixing = HubTransport(min_kept=_MIN_KEPT, rng=rng, device=device).align(batches)
+            # Among many cells, the matches supply the finest detail.
+            n_anchors = HubTransport.n_anchors // (1 if len(self.start) <= 5000 else 3)
+            moved, self.mixing = HubTransport(n_anchors=n_anchors, min_kept=_MIN_KEPT, rng=rng, device=device).align(
+                batches
+            )
             self.aligned = (moved - self.centre) / self.unit
         self.groups = _groups(batches)
         self.within = self._within(n_neighbors)
 
-    def link(self, sources: Array, targets: Array, points: Array) -> sparse.coo_matrix:
+    def link(self, matching: Matching, sources: Array, targets: Array, points: Array) -> sparse.coo_matrix:
         """The matches of some cells to others, at `points`, as a matrix over all cells."""
         batches, labels = self.batches, self.batches.labels
         pair = Pair(points[sources], points[targets], None if labels is None else (labels[sources], labels[targets]))
         with naming(
             *(", ".join(batches.names[b] for b in np.unique(batches.codes[side])) for side in (sources, targets))
         ):
-            found = self._matching.match(pair).to_sparse().tocoo()
+            found = matching.match(pair).to_sparse().tocoo()
         i, j, kept = sources[found.row], targets[found.col], found.data > 0
         if self._prealigned:  # any two batches have nearest pairs, even if they share no type
             kept &= squared_distances(points, points, i, j) <= (_REACH * np.maximum(self.radii[i], self.radii[j])) ** 2

@@ -58,6 +58,10 @@ class Matching(ABC):
     def match(self, pair: Pair) -> Coupling:
         """The coupling of `pair.x` to `pair.y`."""
 
+    def among(self, n_others: int) -> "Matching":
+        """The matching to use where each cell is matched in this many other batches."""
+        return self
+
     def __call__(self, x: Array, y: Array) -> Coupling:
         """The coupling of the points `x` to the points `y`."""
         return self.match(Pair(x, y))

@@ -1,6 +1,6 @@
 """Nearest neighbours as matchings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -13,25 +13,31 @@ from ..ot._types import Array, Device
 from ._matching import Matching, Pair
 from ._search import search
 
+_IN_ALL = 10
+
 
 @dataclass(frozen=True)
 class BalancedNeighbors(Matching):
     """Matches every cell to its `k` nearest in the other batch, however far they are, as BBKNN does.
 
+    By default a cell gets 10 matches in all, and at least 3 in each batch.
     `metric` is one of `cellferry.ot`'s, or any that pynndescent knows. All matches have equal mass,
     and the coupling's cost is their mean distance.
     """
 
     one_way: ClassVar[bool] = True
 
-    k: int = 10
+    k: int | None = None
     metric: str = "euclidean"
     device: Device = "cpu"
 
+    def among(self, n_others: int) -> "BalancedNeighbors":
+        return self if self.k is not None else replace(self, k=max(3, _IN_ALL // max(n_others, 1)))
+
     def match(self, pair: Pair) -> SparseCoupling:
-        require_count(self.k, "k")
+        require_count(k := _IN_ALL if self.k is None else self.k, "k")
         x, y = as_points(pair.x, "x"), as_points(pair.y, "y")
-        return _coupling(*search(x, y, min(self.k, len(y)), self.metric, pair.bans, self.device), len(y))
+        return _coupling(*search(x, y, min(k, len(y)), self.metric, pair.bans, self.device), len(y))
 
 
 @dataclass(frozen=True)

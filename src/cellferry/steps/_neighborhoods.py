@@ -20,7 +20,7 @@ _FEWEST_PARTNERS = 3
 _ALONE = 12, 3
 _SMALLEST_SHARE = 0.1  # below it, one or two own-batch neighbours would already count as many
 _PROBED_CELLS, _PROBED_NEIGHBORS = 1000, 48
-_MIXING_SAMPLE = 10_000
+_MIXING_SAMPLE = 5000
 
 
 def ramp(values: Array, low: float | Array, high: float | Array) -> Array:

@@ -44,7 +44,7 @@ class HubTransport:
     def __call__(self, batches: Batches) -> Integration:
         """Correct the batches, and find each cell's partners."""
         with serial_blas():
-            run = _Run(self, batches)
+            run = _Run(self, batches, search_again=True)
             coupling = local_coupling(run.points, run.neighbors, batches, run.matched, run.anchors.epsilon, self.device)
         details = {
             "neighbors_kept": run.probe.kept(run.points),
@@ -55,14 +55,14 @@ class HubTransport:
     def align(self, batches: Batches) -> tuple[Array, Array]:
         """Only the corrected coordinates and the matched scores."""
         with serial_blas():
-            run = _Run(self, batches)
+            run = _Run(self, batches, search_again=False)
         return run.corrected(), run.matched
 
 
 class _Run:
-    """One correction, in standard units."""
+    """One correction, in standard units. The coarse stage's neighbours do for the scores, but not for partners."""
 
-    def __init__(self, options: HubTransport, batches: Batches) -> None:
+    def __init__(self, options: HubTransport, batches: Batches, *, search_again: bool) -> None:
         require_count(options.n_hubs, "n_hubs")
         require_count(options.n_anchors, "n_anchors")
         n, d = batches.points.shape
@@ -71,25 +71,24 @@ class _Run:
             f"Correcting {len(batches.sizes)} batches in {d} dimensions",
             "Use fewer batches or dimensions",
         )
-        self._batches, self._device, rng = batches, options.device, np.random.default_rng(options.rng)
+        self._batches, rng = batches, np.random.default_rng(options.rng)
         start, self.radius = standardized(batches.clouds)
         points, shifts = align_through_hubs(start, batches, options.n_hubs, rng, options.device)
         self._start, self.points = start, points
         # Fewer anchors are enough to tell who is matched.
         self.anchors = Anchors(points, batches, options.n_anchors // (1 if options.refine else 4), rng, options.device)
         self.probe = NeighborhoodProbe(start, batches, rng)
-        share, company = self._survey()
+        self.neighbors = neighbors_of(points, options.device)
+        share, company = self.anchors.mixing(points, self.neighbors)
         # A small group with no counterpart has made its own offsets, which only drag it toward another type.
         alone = np.flatnonzero(company < 1)
         points[alone] += (1 - company[alone, None]) * (start[alone] - shifts[batches.codes[alone]] - points[alone])
         if options.refine:
             self.points = self.probe.restrain(points, self.anchors.refine(points, share, company), options.min_kept)
-            share, company = self._survey()
+            if search_again:
+                self.neighbors = neighbors_of(self.points, options.device)
+            share, company = self.anchors.mixing(self.points, self.neighbors)
         self.matched: Array = np.minimum(share, company)
-
-    def _survey(self) -> tuple[Array, Array]:
-        self.neighbors = neighbors_of(self.points, self._device)
-        return self.anchors.mixing(self.points, self.neighbors)
 
     def corrected(self) -> Array:
         """In the input's units."""

@@ -53,7 +53,7 @@ class CorrectionVectors:
         batches = replace(batches, reference=batches.home())
         info(f"the reference is {batches.names[batches.home()]!r}")
         with serial_blas():
-            linker = Linker(batches, as_matching(self.matching), self.n_neighbors, self.prealign, self.rng, self.device)
+            linker = Linker(batches, self.n_neighbors, self.prealign, self.rng, self.device)
             points, links = self._merge(linker)
         corrected = (points * linker.unit + linker.centre).astype(batches.points.dtype)
         corrected[linker.groups[0]] = batches.clouds[batches.home()]
@@ -67,7 +67,7 @@ class CorrectionVectors:
         found, patience = [], len(waiting) - 1
         while waiting:
             cells = waiting.pop(0)
-            links = linker.link(cells, merged, points)
+            links = linker.link(as_matching(self.matching), cells, merged, points)
             # A batch may share its types only with one that is still to come.
             if len(np.unique(links.row)) < _DEFER_BELOW * len(cells) and waiting and patience > 0:
                 waiting, patience = [*waiting, cells], patience - 1

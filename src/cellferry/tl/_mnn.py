@@ -45,7 +45,7 @@ def mnn_correct(
         "mnn" (mutual neighbours), "bbknn" (each cell's nearest), a transport matching ("exact", "entropic",
         "unbalanced", "partial"), a matching from `cellferry.steps`, or a function of two arrays.
     k
-        Neighbours sought in the other batch: 20 for "mnn", 10 for "bbknn".
+        Neighbours sought in the other batch: 20 for "mnn"; for "bbknn", 10 in all and at least 3 in each.
     metric
         Of the matching: one of `cellferry.ot`'s, or for neighbours any that pynndescent knows.
     n_neighbors
