@@ -21,7 +21,8 @@ import numpy as np
 TOL = 1e-3
 DEPTH = 30
 CHECKED = 10_000  # rows and columns whose sums are checked
-STORED_UP_TO, PEERS_UP_TO = 30_000, 100_000
+# The peers store their matrices: ott-jax 0.6's mode that does not fails under jax 0.11.
+STORED_UP_TO, CPU_UP_TO = 30_000, 100_000
 
 
 class Case(NamedTuple):
@@ -72,7 +73,7 @@ def cellferry_solvers(device: str) -> Solvers:
         log_u, log_v = (potential / plan.epsilon - np.log(case.n) for potential in plan.potentials)
         return log_u, log_v, plan.convergence.n_iter
 
-    return {f"cellferry {device}": (run, np.inf if device == "cuda" else PEERS_UP_TO)}
+    return {f"cellferry {device}": (run, np.inf if device == "cuda" else CPU_UP_TO)}
 
 
 def pot_solvers() -> Solvers:
@@ -98,21 +99,20 @@ def ott_solvers() -> Solvers:
     from ott.geometry.pointcloud import PointCloud
     from ott.solvers import linear
 
-    jax.config.update("jax_default_matmul_precision", "highest")  # the default, tf32, misses the tolerance
+    jax.config.update("jax_default_matmul_precision", "highest")  # the default is tf32
     jax.numpy.zeros(1).block_until_ready()
 
-    @partial(jax.jit, static_argnums=(3, 4))
-    def solve(x: Any, y: Any, epsilon: float, lse_mode: bool, batch_size: int | None) -> tuple[Any, Any, Any]:
-        geometry = PointCloud(x, y, epsilon=epsilon, batch_size=batch_size)
+    @partial(jax.jit, static_argnums=3)
+    def solve(x: Any, y: Any, epsilon: float, lse_mode: bool) -> tuple[Any, Any, Any]:
+        geometry = PointCloud(x, y, epsilon=epsilon)
         out = linear.solve(geometry, threshold=TOL, lse_mode=lse_mode)
         return out.f / epsilon, out.g / epsilon, out.n_iters
 
     def run(x: np.ndarray, y: np.ndarray, case: Case, lse_mode: bool = True) -> tuple[Any, Any, int]:
         p, q = jax.device_put((x, y))
-        batch_size = None if case.n <= STORED_UP_TO else 5000
-        return jax.device_get(solve(p, q, case.epsilon * mean_cost(p, q), lse_mode, batch_size))
+        return jax.device_get(solve(p, q, case.epsilon * mean_cost(p, q), lse_mode))
 
-    return {"ott-jax": (run, PEERS_UP_TO), "ott-jax kernel mode": (partial(run, lse_mode=False), STORED_UP_TO)}
+    return {"ott-jax": (run, STORED_UP_TO), "ott-jax kernel mode": (partial(run, lse_mode=False), STORED_UP_TO)}
 
 
 LIBRARIES: dict[str, Callable[[], Solvers]] = {
