@@ -8,6 +8,8 @@ from ._problem import Problem
 from ._types import Array
 
 _REGIONS = 64
+# Newton's step is built on the host, at the price of dozens of iterations on a GPU. A mild problem ends sooner.
+_FIRST_WAIT = {"cpu": 0, "cuda": 40}
 
 
 def sample_rows(cost: Cost, weights: Array, size: int, problem: Problem) -> tuple[Array, Array]:
@@ -66,13 +68,14 @@ class CoarseNewton:
         self._width = min(m, max(4 * self._size, n * m // 2**14))
         # What building it costs, in iterations.
         self._price = self._size**2 * (self._width + self._size / 2) / 50 / (n * m + 5e5)
+        self._first_wait = _FIRST_WAIT[problem.device] if problem.scale <= 110 * problem.epsilon else 0
         self._built_at = 0
         self._shares: Array | None = None
 
     def refresh(self, f: Array, g: Array, log_masses: Array, iteration: int) -> bool:
         """Measure the curvature at these potentials and row masses, if that is likely to pay. Says whether it did."""
         problem, (n, m) = self._problem, self._problem.cost.shape
-        wait = self._price if self._shares is None else max(15, 4 * self._price)
+        wait = max(self._price, self._first_wait) if self._shares is None else max(15, 4 * self._price)
         if iteration - self._built_at < wait or self._size < min(n, 128) or not problem.cost.is_dense:
             return False
         rows, masses = np.arange(n), np.maximum(np.exp(log_masses - max(log_masses.max(), -1e300)), 1e-6)

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from ._checks import as_marginals, require_count, require_finite
 from ._costs import Cost, MatrixCost, PointCloud
 from ._coupling import Coupling
+from ._devices import require_device
 from ._entropic import EntropicCoupling
 from ._exact import network_simplex
 from ._problem import Problem
@@ -145,6 +146,7 @@ def pose(
     device: Device = "cpu",
 ) -> Problem:
     """Check the arguments of `solve`, and turn them from shares of `scale` (the mean cost) into the cost's units."""
+    require_device(device)
     rhos = as_rhos(rho)
     if not 0 <= epsilon < np.inf:
         raise ValueError(f"epsilon must be finite and not negative, not {epsilon}.")
