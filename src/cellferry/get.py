@@ -24,7 +24,7 @@ def coupling(adata: AnnData, key: str, source: Any, target: Any) -> Coupling:
     """
     slots = Slots.of(key)
     record = slots.record(adata)
-    params, graph = record["params"], lookup(adata.obsp, slots.coupling, "obsp")
+    params, graph = record["params"], slots.graph(adata)
     if adata.n_obs != record["n_obs"]:
         raise ValueError(
             f"The result {slots.name!r} couples {record['n_obs']} cells, but this AnnData has {adata.n_obs}. "

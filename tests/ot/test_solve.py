@@ -188,7 +188,7 @@ def test_stopping_early_is_loud():
     assert caught[0].filename == __file__
     assert not plan.converged
     assert plan.convergence.trace[-1] == pytest.approx(np.abs(plan.marginals[1] - 1 / 45).sum())
-    with pytest.warns(ConvergenceWarning, match="simplex.*max_iter"):
+    with pytest.warns(ConvergenceWarning, match=r"simplex.*max_iter"):
         assert not solve(X, Y, epsilon=0, max_iter=5).converged
 
 
@@ -232,7 +232,7 @@ def test_memory_is_linear_from_solve_to_export():
 
 
 def test_a_dense_plan_past_the_budget_is_refused(small_budget):
-    with pytest.raises(cf.MemoryBudgetError, match="300 × 300 plan.*to_sparse"):
+    with pytest.raises(cf.MemoryBudgetError, match=r"300 × 300 plan.*to_sparse"):
         solve(*clouds(300, 300)).to_dense()
 
 
@@ -283,3 +283,31 @@ def test_the_entropic_map_has_the_gaussian_closed_form():
     slope = np.sqrt(4 + plan.epsilon**2 / 16) - plan.epsilon / 4
     unseen = np.linspace(-1.5, 1.5, 7)
     np.testing.assert_allclose(plan.transport(unseen)[:, 0], slope * unseen + 3, atol=0.005)
+
+
+@pytest.mark.parametrize("huge", [1e9, 1e12])
+@pytest.mark.parametrize("n", [200, 500])
+def test_huge_costs_do_not_blunt_the_exact_solver(huge, n):
+    rng = np.random.default_rng(0)
+    matrix = np.where(rng.random((n, n)) < 0.3, huge, rng.random((n, n)))
+    assert matrix[cf.ot.assign(cost=matrix)].sum() == pytest.approx(matrix[linear_sum_assignment(matrix)].sum())
+
+
+def test_a_plan_does_not_change_with_its_inputs():
+    y, matrix = Y.copy(), cdist(X, Y).astype("f4")
+    plans = solve(X, y), solve(cost=matrix)
+    y += 5
+    matrix *= 9
+    assert l1(plans[0].T, solve(X, Y).to_dense().T) < 1e-4
+    assert l1(plans[1], solve(X, Y, metric="euclidean").to_dense()) < 1e-3
+
+
+def test_a_mass_out_of_reach_is_an_error():
+    matrix = np.full((10, 10), np.inf)
+    matrix[0, 0] = matrix[1, 1] = 1
+    with pytest.raises(ValueError, match="only 40% of the mass"):
+        solve(cost=matrix, mass=0.5)
+
+
+def test_a_distance_ignores_the_scale_of_the_weights():
+    assert cf.ot.transport_distance(X, Y, a=np.ones(60)) == pytest.approx(cf.ot.transport_distance(X, Y))

@@ -309,3 +309,44 @@ def test_a_layer_past_the_budget_is_refused(small_budget):
     with pytest.raises(cf.MemoryBudgetError, match="corrected genes"):
         cf.tl.transport_correct(adata, "batch", genes=True)
     assert not adata.obsm
+
+
+@pytest.mark.parametrize("target_sum", [None, 1e4, 1e6])
+def test_counts_are_brought_to_the_total_of_a_logged_object(target_sum):
+    counts, logged, model = (cf.datasets.kang()[:600].copy() for _ in range(3))
+    for adata in (logged, model):
+        sc.pp.normalize_total(adata, target_sum=target_sum)
+        sc.pp.log1p(adata)
+    cf.tl.transport_correct([counts, logged])
+    np.testing.assert_allclose(counts.obsm["transport_input"], logged.obsm["transport_input"], atol=0.01)
+    cf.tl.transport_correct(model, "condition")
+    mapped = cf.tl.transport_map(cf.datasets.kang()[:600], model, copy=True)
+    np.testing.assert_allclose(mapped.obsm["transport_input"], model.obsm["transport_input"], atol=0.01)
+
+
+def test_fractional_counts_are_counts():
+    whole, fractional = cf.datasets.kang()[:600].copy(), cf.datasets.kang()[:600].copy()
+    fractional.X = fractional.X * 0.93
+    for adata in (whole, fractional):
+        cf.tl.transport_correct(adata, "condition")
+    np.testing.assert_allclose(fractional.obsm["transport_input"], whole.obsm["transport_input"], atol=0.01)
+
+
+def test_one_tool_does_not_overwrite_anothers_result():
+    adata = blobs()
+    cf.tl.transport_correct(adata, "batch")
+    before = state_of(adata)
+    for call in (
+        lambda: cf.tl.mnn_correct(adata, "batch", key_added="transport"),
+        lambda: cf.tl.transport_map(adata, adata),
+    ):
+        with pytest.raises(ValueError, match="holds a result of TransportCorrection"):
+            call()
+    assert state_of(adata) == before
+
+
+def test_a_data_frame_of_nullable_floats_is_a_representation(run):
+    adata = blobs(genes=10)
+    adata.obsm["frame"] = adata.to_df().astype("Float64")
+    adata.obsm["array"] = adata.X.astype(float)
+    np.testing.assert_array_equal(run(adata, use_rep="frame"), run(adata.copy(), use_rep="array"))

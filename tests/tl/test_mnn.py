@@ -79,8 +79,8 @@ def test_the_textbook_method_lands_on_the_mean_of_the_mutual_neighbours():
 
 def test_genes_move_onto_the_reference():
     adata = blobs(((100, 100, 100),) * 2)
-    integrated(adata, "mnn", genes=True, reference="b1")
-    reference, layer = (adata.obs["batch"] == "b1").to_numpy(), adata.layers["mnn"]
+    integrated(adata, "mnn", genes=True)
+    reference, layer = (adata.obs["batch"] == adata.uns["mnn"]["reference"]).to_numpy(), adata.layers["mnn"]
     np.testing.assert_allclose(layer[reference], adata.X[reference], atol=1e-5)
     np.testing.assert_allclose(layer[~reference].mean(0), adata.X[reference].mean(0), atol=0.08)
 

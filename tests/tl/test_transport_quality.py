@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from helpers import assert_integrated, blobs, overlap, same_share
+from sklearn.neighbors import KNeighborsClassifier
 
 import cellferry as cf
 
@@ -145,3 +146,23 @@ def test_a_known_gene_shift_is_removed(options):
     assert np.corrcoef(layer[:, 10:].ravel(), clean[:, 10:].ravel())[0, 1] > 0.9
     if "reference" in options:
         np.testing.assert_allclose(layer[~shifted], given[~shifted], atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["B", "NK"])
+@pytest.mark.parametrize("condition", ["control", "stimulated"])
+def test_a_sorted_batch_of_real_cells_stays_on_its_type(kind, condition):
+    adata = cf.datasets.kang()
+    own = (adata.obs["cell_type"] == kind) & (adata.obs["condition"] == condition) & (np.arange(3000) % 2 == 1)
+    atlas, query = adata[(adata.obs["condition"] == "control") & ~own].copy(), adata[own].copy()
+    cf.tl.transport_correct([atlas, query])
+    votes = KNeighborsClassifier(15).fit(atlas.obsm["X_transport"], atlas.obs["cell_type"])
+    assert (votes.predict(query.obsm["X_transport"]) == kind).mean() > 0.7
+
+
+@pytest.mark.parametrize("blank", [np.nan, "Unknown"])
+def test_a_labelled_reference_and_an_unlabelled_query(blank):
+    adata = cf.datasets.kang()
+    adata.obs["known"] = adata.obs["cell_type"].astype(object).where(adata.obs["condition"] == "control", blank)
+    cf.tl.transport_correct(adata, "condition", label_key="known")
+    assert same_share(adata.obsm["X_transport"], adata.obs["condition"]).mean() < 0.62
+    assert adata.obs["transport_matched"].mean() > 0.8

@@ -14,6 +14,8 @@ from ..ot._types import Array
 from ..steps import Batches
 
 Data: TypeAlias = AnnData | Sequence[AnnData] | Mapping[Any, AnnData]
+UNKNOWN = "unknown"
+"""As a label, in any case, the same as none."""
 Keys = str | Sequence[str] | None
 
 
@@ -121,7 +123,10 @@ class Design:
         codes, names = cells.groups(batch_key)
         if len(names) == len(codes) > 2:
             raise ValueError(f"Every cell has its own value of {listed(as_keys(batch_key))}, so that is no batch key.")
-        labels = None if label_key is None else cells.column(label_key, optional=True)[0]
+        labels = None
+        if label_key is not None:
+            labels, kinds = cells.column(label_key, optional=True)
+            labels[np.isin(labels, [code for code, kind in enumerate(kinds) if kind.lower() == UNKNOWN])] = -1
         return cls(codes, names, labels, None if reference is None else batch_name(reference, names, "The reference"))
 
     @cached_property

@@ -18,10 +18,14 @@ from .cells import Cells, listed, lookup
 _BLOCK_VALUES = 2**24
 # Counts per 10,000 suit a transcriptome; for a panel of fewer genes they would blow up the gap from 0 to 1.
 _PANEL_GENES, _TRANSCRIPTOME_TOTAL = 500, 1e4
+_TAIL = 25  # the largest value over the mean positive one; logged data stay under about 10
+_LARGEST_LOG = 20
 
 
 def in_memory(values: Any) -> Any:
     """Any matrix that AnnData holds, as an array or CSR matrix of floats. It may share memory with the input."""
+    if hasattr(values, "columns"):  # a DataFrame, perhaps lazy or of nullable types
+        values = pd.DataFrame({name: np.asarray(values[name]) for name in values.columns}).infer_objects().to_numpy()
     values = values.compute() if hasattr(values, "compute") else values
     values = sparse.csr_matrix(values) if sparse.issparse(values) else np.asarray(values)
     if values.dtype.kind not in "biuf":
@@ -78,7 +82,7 @@ class Expression:
     genes: pd.Index
     sources: tuple[_Source, ...]
     target_sum: float
-    """0 where no object holds counts."""
+    """0 where the values are neither counts nor their logarithms."""
 
     @classmethod
     def of(
@@ -91,16 +95,19 @@ class Expression:
             raise ValueError(f"There are no shared genes. The objects' var_names begin: {examples}.")
         sources = [_Source(_matrix(part, layer), positions(part, genes)) for part in cells.parts]
         totals = [_count_totals(source, where) for source in sources]
-        counted = [] if as_given else [total[total > 0] for total in totals if total is not None]
-        if not counted:
+        if as_given:
             return cls(cells, genes, tuple(sources), 0.0)
+        # Counts must come to the total that the logged values had.
+        logged = (_logged_total(source) for source, total in zip(sources, totals, strict=True) if total is None)
+        target_sum = target_sum or next(filter(None, logged), 0.0)
+        if not (counted := [total[total > 0] for total in totals if total is not None]):
+            return cls(cells, genes, tuple(sources), target_sum)
         if not target_sum:
-            target_sum = (
-                _TRANSCRIPTOME_TOTAL if len(genes) > _PANEL_GENES else float(np.median(np.concatenate(counted)))
-            )
+            many = len(genes) > _PANEL_GENES
+            target_sum = _TRANSCRIPTOME_TOTAL if many else float(np.median(np.concatenate(counted)))
         info(f"{where} holds counts: using log1p of counts per {target_sum:g} ({where} itself is unchanged)")
         sources = [
-            source if total is None else replace(source, factors=target_sum / np.maximum(total, 1))
+            source if total is None else replace(source, factors=target_sum / np.where(total > 0, total, 1))
             for source, total in zip(sources, totals, strict=True)
         ]
         return cls(cells, genes, tuple(sources), target_sum)
@@ -135,19 +142,38 @@ def _matrix(part: AnnData, layer: str | None) -> Any:
 
 
 def _count_totals(source: _Source, where: str) -> Array | None:
-    """Each cell's total, if the values are counts. Refuses values that are not finite."""
-    totals, are_counts, n_nan, n_inf = [], True, 0, 0
+    """Each cell's total, if the values are counts. Refuses values that are not finite.
+
+    Counts may be fractions, after ambient RNA is removed or cells are scaled. They show by being mostly
+    zeros, with a tail that no logarithm has.
+    """
+    totals, whole, lowest, highest, n_nan, n_inf, n_positive = [], True, 0.0, 0.0, 0, 0, 0
     for _, block in source.read():
         values = block.data if sparse.issparse(block) else block
-        lowest, highest = values.min(initial=0), values.max(initial=0)
-        if not np.isfinite([lowest, highest]).all():
-            n_nan, n_inf, are_counts = n_nan + np.isnan(values).sum(), n_inf + np.isinf(values).sum(), False
-        # From 2**23 on, every float32 is a whole number.
-        if are_counts := are_counts and lowest >= 0 and highest < 2**23 and np.array_equal(values, np.rint(values)):
+        extremes = values.min(initial=0), values.max(initial=0)
+        if not np.isfinite(extremes).all():
+            n_nan, n_inf = n_nan + np.isnan(values).sum(), n_inf + np.isinf(values).sum()
+        elif (lowest := min(lowest, extremes[0])) >= 0:
+            highest, n_positive = max(highest, extremes[1]), n_positive + int(np.count_nonzero(values))
+            whole = whole and np.array_equal(values, np.rint(values))
             totals.append(block @ np.ones(block.shape[1]))
     if n_nan or n_inf:
         raise ValueError(f"{where} must be finite, but has {n_nan} NaN and {n_inf} inf.")
-    return np.concatenate(totals) if are_counts and any(total.any() for total in totals) else None
+    if lowest < 0 or not n_positive:
+        return None
+    summed = np.concatenate(totals)
+    long_tailed = n_positive < len(summed) * len(source.columns) / 2 and highest > _TAIL * summed.sum() / n_positive
+    # From 2**23 on, every float32 is a whole number.
+    return summed if (whole and highest < 2**23) or long_tailed else None
+
+
+def _logged_total(source: _Source) -> float:
+    """The median total behind values that could be log1p of counts, and otherwise 0."""
+    n = source.matrix.shape[0]
+    block = in_memory(source.matrix[:: 1 + n // 2000])[:, source.columns]
+    if block.min() < 0 or block.max() > _LARGEST_LOG:
+        return 0.0
+    return float(np.median((block.expm1() if sparse.issparse(block) else np.expm1(block)) @ np.ones(block.shape[1])))
 
 
 def _log_normalized(block: Any, factors: Array) -> Any:

@@ -5,10 +5,13 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from anndata import AnnData, ImplicitModificationWarning
+from scipy import sparse
 
 from .._log import info
 from .cells import Cells, listed
+from .expression import in_memory
 
 SCHEMA_VERSION = 1
 
@@ -46,6 +49,15 @@ class Slots:
         """In obsp."""
         return f"{self.name}_coupling"
 
+    def graph(self, adata: AnnData) -> Any:
+        """The stored coupling, as a CSR matrix."""
+        if self.coupling not in adata.obsp:
+            raise KeyError(
+                f"{self.coupling!r} is not in obsp, which has {listed(adata.obsp)}. After a fit to several AnnData "
+                "objects, the coupling is in the pipeline's coupling_."
+            )
+        return sparse.csr_matrix(in_memory(adata.obsp[self.coupling]))
+
     def record(self, adata: AnnData) -> dict[str, Any]:
         """What was stored in uns."""
         known = [key for key, value in adata.uns.items() if isinstance(value, dict) and "schema_version" in value]
@@ -55,16 +67,29 @@ class Slots:
             raise ValueError(
                 f"The result {self.name!r} has format {version}, from a newer cellferry. Upgrade to read it."
             )
-        return adata.uns[self.name]
+        return _loaded(adata.uns[self.name])
 
 
-def require_writable(cells: Cells) -> None:
-    """Refuse, before any work, what `write` would fail on."""
+def _loaded(value: Any) -> Any:
+    """A lazily read AnnData holds dask arrays."""
+    if isinstance(value, dict):
+        return {key: _loaded(item) for key, item in value.items()}
+    return np.asarray(value) if hasattr(value, "compute") else value
+
+
+def require_writable(cells: Cells, slots: Slots, tool: str) -> None:
+    """Refuse, before any work, what `write` would fail on or destroy."""
+    for earlier in (part.uns.get(slots.name) for part in cells.parts):
+        if isinstance(earlier, dict) and earlier.get("tool", tool) != tool:
+            raise ValueError(
+                f"The key {slots.name!r} holds a result of {earlier['tool']}, which {tool} would destroy. "
+                f"Pass another key_added, or delete uns[{slots.name!r}]."
+            )
     if any(part.is_view and part.isbacked for part in cells.parts):
         raise ValueError("A view of a backed AnnData cannot take results. Call .to_memory() on it, or pass copy=True.")
 
 
-def write(cells: Cells, slots: Slots, record: dict[str, Any], **entries: dict[str, Any]) -> None:
+def write(cells: Cells, slots: Slots, tool: str, record: dict[str, Any], **entries: dict[str, Any]) -> None:
     """Write a finished result. `entries` gives, for each attribute and key, the value for all cells together.
 
     Values for layers are lists, with one for each object. obsp needs a single object, and is skipped otherwise.
@@ -81,7 +106,12 @@ def write(cells: Cells, slots: Slots, record: dict[str, Any], **entries: dict[st
                 for key, value in values.items():
                     own = value if attribute == "obsp" else value[place] if attribute == "layers" else value[rows]
                     getattr(part, attribute)[key] = own
-            part.uns[slots.name] = {**deepcopy(record), "schema_version": SCHEMA_VERSION, "slots": written}
+            part.uns[slots.name] = {
+                **deepcopy(record),
+                "schema_version": SCHEMA_VERSION,
+                "tool": tool,
+                "slots": written,
+            }
         # What an earlier run wrote under this key would now pass for part of this one.
         for attribute, key in (("layers", slots.name), ("obsm", slots.start), ("obsp", slots.coupling)):
             slot = f"{attribute}[{key!r}]"

@@ -32,6 +32,8 @@ class Representation:
         """The space, and the cells' coordinates in it."""
         if self.n_pcs is not None:
             require_count(self.n_pcs, "n_pcs")
+            if self.use_rep == "X":
+                raise ValueError("use_rep='X' takes the features as they are, so n_pcs cannot apply.")
         if self.use_rep not in (None, "X"):
             if self.mask_var is not None:
                 raise ValueError(f"mask_var selects genes, so it cannot apply to use_rep={self.use_rep!r}.")
@@ -120,6 +122,8 @@ class Space:
 
 def _embedding(cells: Cells, key: str | None, n_dims: int | None) -> Array:
     parts = [dense_checked(lookup(part.obsm, key, "obsm"), f"obsm[{key!r}]") for part in cells.parts]
+    if len({tuple(getattr(part.obsm[key], "columns", ())) for part in cells.parts} - {()}) > 1:
+        raise ValueError(f"obsm[{key!r}] must have the same columns, in the same order, in every object.")
     widths = {part.shape[1] for part in parts}
     if len(widths) > 1 if n_dims is None else min(widths) < n_dims:
         raise ValueError(f"obsm[{key!r}] must have {n_dims or 'equally many'} columns, but has {sorted(widths)}.")

@@ -25,7 +25,8 @@ def as_points(values: ArrayLike, name: str) -> Array:
     if points.ndim != 2 or not points.size:
         raise ValueError(f"{name} must be a non-empty array of points × dimensions, but has shape {points.shape}.")
     require_finite(points, name)
-    return np.ascontiguousarray(points)
+    # A coupling reads its points again later, so it must not share them with the caller.
+    return np.array(points, order="C") if points is values or points.base is not None else np.ascontiguousarray(points)
 
 
 def require_finite(values: Array, name: str) -> None:
@@ -38,7 +39,7 @@ def require_finite(values: Array, name: str) -> None:
 
 def as_weights(values: ArrayLike, length: int, name: str) -> Array:
     """One non-negative weight per point."""
-    weights = np.asarray(values, float)
+    weights = np.array(values, float)
     if weights.shape != (length,):
         raise ValueError(f"{name} must have one weight for each of {length} points, but has shape {weights.shape}.")
     require_finite(weights, name)

@@ -256,7 +256,7 @@ def on_sphere(points: Array, metric: Metric, name: str) -> Array:
 
 
 class MatrixCost(Cost):
-    """A given matrix of costs. An entry of +inf forbids its pair."""
+    """A given matrix of costs. An entry of +inf forbids its pair. The matrix is not copied, so leave it unchanged."""
 
     def __init__(self, matrix: ArrayLike) -> None:
         if hasattr(matrix, "nnz"):

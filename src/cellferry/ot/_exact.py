@@ -15,7 +15,7 @@ from ._types import Array
 
 _ALL_PAIRS_UP_TO = 2**17
 _FIRST_PARTNERS, _NEW_PARTNERS = 12, 4
-_SLACK = 1e-9  # of the cost's scale
+_SLACK = 1e-9  # of the plan's typical cost, which a few huge costs cannot inflate
 
 
 def network_simplex(problem: Problem, max_iter: int) -> SparseCoupling:
@@ -68,13 +68,31 @@ def _on_growing_pairs(problem: Problem, a: Array, b: Array, max_iter: int) -> _S
         solution = _simplex(a, b, prices, duals, max_iter)
         if not solution.optimal:
             return solution
-        grown, duals = _distinct(pairs, _cheaper_pairs(problem, *solution.duals)), solution.duals
+        used = np.abs(_costs(problem, solution.plan.row, solution.plan.col)) / problem.scale
+        slack = _SLACK * (np.median(used[used > 0]) if used.any() else 1)
+        grown, duals = _distinct(pairs, _cheaper_pairs(problem, *solution.duals, min(slack, _SLACK))), solution.duals
         if len(grown) == len(pairs):
             return solution
         pairs = grown
 
 
 def _simplex(a: Array, b: Array, prices: Any, duals: Any, max_iter: int) -> _Solution:
+    """The simplex rounds relative to the dearest pair. If the plan is far cheaper, cap the prices and solve again."""
+    solution, values = _pivot(a, b, prices, duals, max_iter), prices.data if sparse.issparse(prices) else prices
+    if not solution.optimal or not 0 < (cap := 1e3 * _dearest(prices, solution)) < 1e-3 * values.max():
+        return solution
+    capped = np.minimum(values / cap, 1)
+    capped = sparse.coo_matrix((capped, (prices.row, prices.col)), prices.shape) if sparse.issparse(prices) else capped
+    plan, (u, v), optimal = finer = _pivot(a, b, capped, None, max_iter)
+    return _Solution(plan, (u * cap, v * cap), optimal) if optimal and _dearest(capped, finer) < 1 else solution
+
+
+def _dearest(prices: Any, solution: _Solution) -> float:
+    plan, lookup = solution.plan, prices.tocsr() if sparse.issparse(prices) else prices
+    return float(np.abs(lookup[plan.row[plan.data > 1e-14], plan.col[plan.data > 1e-14]]).max())
+
+
+def _pivot(a: Array, b: Array, prices: Any, duals: Any, max_iter: int) -> _Solution:
     from ot.lp import emd  # imports torch and jax wherever they are installed
 
     with warnings.catch_warnings():
@@ -120,7 +138,7 @@ def _likely_pairs(problem: Problem, a: Array, b: Array) -> Array:
     return _distinct(*(np.asarray(i, np.int64) * width + j for i, j in listed))
 
 
-def _cheaper_pairs(problem: Problem, u: Array, v: Array) -> Array:
+def _cheaper_pairs(problem: Problem, u: Array, v: Array, slack: float) -> Array:
     """For each row and each column, the pairs of most negative reduced cost."""
     (n, m), found = problem.cost.shape, []
     for cost, own, other, strides in (
@@ -128,7 +146,7 @@ def _cheaper_pairs(problem: Problem, u: Array, v: Array) -> Array:
         (problem.cost.T, v[:m], u[:n], (1, len(v))),
     ):
         partners, logs = cost.kernel(problem.scale, np.float64, problem.device).strongest(other, _NEW_PARTNERS)
-        points, ranks = np.nonzero(logs + own[:, None] > _SLACK)
+        points, ranks = np.nonzero(logs + own[:, None] > slack)
         found.append(points * strides[0] + partners[points, ranks].astype(np.int64) * strides[1])
         if not len(points):
             break

@@ -94,9 +94,11 @@ def assign(
 def transport_distance(x: ArrayLike, y: ArrayLike, *, metric: Metric = "sqeuclidean", **options: Any) -> float:
     """The Wasserstein distance: W₂ (the root of the exact cost) for "sqeuclidean", and the exact cost otherwise.
 
+    It is per unit of mass moved, so the scale of the weights does not matter.
     `options` go to `solve`; with an `epsilon`, the cost is that of the entropic plan.
     """
-    cost = solve(x, y, metric=metric, **{"epsilon": 0, **options}).cost
+    plan = solve(x, y, metric=metric, **{"epsilon": 0, **options})
+    cost = plan.cost / plan.marginals[0].sum()
     return float(np.sqrt(cost)) if metric == "sqeuclidean" else cost
 
 
@@ -131,7 +133,10 @@ def as_cost(x: ArrayLike | None, y: ArrayLike | None, metric: Metric, cost: Arra
         return PointCloud(x, y, metric)
     if cost is None or x is not None or y is not None:
         raise TypeError("Pass either the points x and y, or cost=.")
-    return cost if isinstance(cost, Cost) else MatrixCost(cost)
+    if metric != "sqeuclidean":
+        raise TypeError("metric applies to the points x and y, not to cost=.")
+    # A coupling reads its cost again later, so it must not share it with the caller.
+    return cost if isinstance(cost, Cost) else MatrixCost(cost if hasattr(cost, "nnz") else np.array(cost))
 
 
 def pose(
@@ -148,8 +153,8 @@ def pose(
     """Check the arguments of `solve`, and turn them from shares of `scale` (the mean cost) into the cost's units."""
     require_device(device)
     rhos = as_rhos(rho)
-    if not 0 <= epsilon < np.inf:
-        raise ValueError(f"epsilon must be finite and not negative, not {epsilon}.")
+    if epsilon != 0 and not 1e-9 <= epsilon < np.inf:
+        raise ValueError(f"epsilon must be 0, for the exact plan, or finite and at least 1e-9, not {epsilon}.")
     if mass is not None and not 0 < mass <= 1:
         raise ValueError(f"mass is the share to move, so must be in (0, 1], not {mass}.")
     if min(rhos) < np.inf and (mass is not None or epsilon == 0):
@@ -204,6 +209,12 @@ def _entropic(problem: Problem, tol: float, max_iter: int | None, g: Array | Non
             raise ValueError(
                 f"Every pair is forbidden to {stranded} {side} points. Give them no weight, or pass rho or mass."
             )
+    if (
+        problem.mass
+        and coupling.converged
+        and (moved := np.exp(coupling.log_marginals[0]).sum()) < problem.mass * (1 - 10 * tol)
+    ):
+        raise ValueError(f"Forbidden pairs let only {moved / problem.mass:.0%} of the mass asked for move. Lower mass.")
     coupling.convergence.warn_if_short(
         "Sinkhorn", "Raise max_iter, epsilon or tol. If forbidden pairs put the marginals out of reach, pass rho."
     )

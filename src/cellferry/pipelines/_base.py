@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -62,7 +63,7 @@ class Pipeline(ABC):
         entries, record = self._outputs(cells, batches, result)
         record |= {"params": self._params(batch_key), "space": space.to_uns(), "n_obs": len(cells)}
         self.coupling_ = entries["obsp"].get(slots.coupling)
-        write(cells, slots, record, **entries)
+        write(cells, slots, type(self).__name__, record, **entries)
         return self
 
     @property
@@ -78,7 +79,7 @@ class Pipeline(ABC):
 
     def _check(self, cells: Cells, design: Design) -> None:
         """Refuse what can be refused before the work."""
-        require_writable(cells)
+        require_writable(cells, self._slots, type(self).__name__)
         if self.use_rep in (self._slots.points, self._slots.start) or self.layer == self._slots.name:
             raise ValueError(f"The result {self._slots.name!r} would overwrite its own input. Pass another key_added.")
 
@@ -141,7 +142,9 @@ class Correction(Pipeline):
         """Genes that not every object has are left uncorrected."""
         genes = shared_genes(cells.parts)
         layers = Expression.of(cells, genes, self.layer, as_given=self.use_rep == "X").dense_parts()
-        carry = result.carry or linear_carrier(batches, result.points)
+        home = result.details.get("reference")
+        fixed = batches if home is None else replace(batches, reference=batches.names.index(home))
+        carry = result.carry or linear_carrier(fixed, result.points)
         columns = [positions(part, genes) for part in cells.parts]
         for block in progress(blocks(len(genes), max(16, 2**22 // len(cells))), "Correcting genes"):
             values = np.concatenate(
@@ -187,6 +190,10 @@ def _integrate(step: LastStep, batches: Batches, needs_batches: bool) -> Integra
 def _storable(value: Any) -> Any:
     if isinstance(value, str | bool | int | float | np.number | np.bool_):
         return value
-    if isinstance(value, tuple | list) and len(value) == 2 and all(isinstance(v, int | float | None) for v in value):
+    if (
+        isinstance(value, tuple | list | np.ndarray)
+        and len(value) == 2
+        and all(isinstance(v, Real | None) for v in value)
+    ):
         return np.array([np.inf if side is None else side for side in value], float)
     return f"<{getattr(value, '__name__', type(value).__name__)}>"

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._anndata.cells import Cells, Data, Design, Keys, lookup
-from .._anndata.results import Slots, write
+from .._anndata.expression import in_memory
+from .._anndata.results import Slots, require_writable, write
 from .._anndata.space import Space
 from ..ot._solve import Rho
 from ..ot._types import Array, Metric
@@ -46,6 +47,7 @@ class TransportCorrection(Correction):
         options = {name: getattr(self, name) for name in _SOLVER_OPTIONS}
         if self.cost is not None and (not isinstance(self.cost, Mapping) or self.reference is None):
             raise TypeError("cost must be a dict from each batch to its cells × the reference's, with reference= set.")
+        refuse_options(self.matching, [] if self.refine or self.matching == "hubs" else ["refine"])
         if self.matching != "hubs" and not isinstance(self.matching, HubTransport):
             return BarycentricProjection(named_matching(self.matching, self.device, also=("hubs",), **options))
         refuse_options(self.matching, [name for name, value in options.items() if value is not None])
@@ -63,7 +65,12 @@ class TransportCorrection(Correction):
     def load(cls, data: Data, key: str = default_key) -> Self:
         """The fitted model that a corrected AnnData holds, ready to `transform` new cells."""
         cells, slots = Cells.of(data), Slots.of(key)
-        params = slots.record(cells.parts[0])["params"]
+        record = slots.record(cells.parts[0])
+        if "space" not in record or record["tool"] == "EmbedMNN":
+            raise ValueError(
+                f"New cells can be mapped onto corrected ones, but {slots.name!r} is from {record['tool']}."
+            )
+        params = record["params"]
         model = cls(key_added=slots.name, refine=bool(params.get("refine", True)))
         model._atlas = _read_atlas(cells, slots)
         return model
@@ -78,7 +85,7 @@ class TransportCorrection(Correction):
             raise ValueError("The model is not fitted: call fit, or TransportCorrection.load on a corrected AnnData.")
         (space, fixed), cells, slots = self._atlas, Cells.of(data), self._slots
         design = Design.of(cells, batch_key)
-        Correction._check(replace(self, layer=layer, genes=False), cells, design)
+        require_writable(cells, slots, "transport_map")
         start, n = space.place(cells, layer), len(cells)
         home = "fitted cells" + "_" * max(map(len, design.names))  # longer than any batch's name
         codes = np.append(design.codes, np.full(len(fixed), len(design.names)))
@@ -88,7 +95,8 @@ class TransportCorrection(Correction):
         write(
             cells,
             slots,
-            {"params": {"refine": self.refine, "mapped": True}, "space": space.to_uns(), "n_obs": n},
+            "transport_map",
+            {"params": {"refine": self.refine}, "space": space.to_uns(), "n_obs": n},
             obsm={slots.points: points[new], slots.start: start},
             obs={slots.matched: matched[new].astype(np.float32)},
         )
@@ -117,7 +125,7 @@ class TransportCorrection(Correction):
 
 def _read_atlas(cells: Cells, slots: Slots) -> tuple[Space, Array]:
     """The space, and enough of the corrected cells to stand for all."""
-    points = np.concatenate([lookup(part.obsm, slots.points, "obsm") for part in cells.parts])
+    points = np.concatenate([in_memory(lookup(part.obsm, slots.points, "obsm")) for part in cells.parts])
     if len(points) > _MOST_ATLAS_CELLS:
         order = np.argsort(points[:, 0])
         points = points[order[np.linspace(0, len(order) - 1, _MOST_ATLAS_CELLS).astype(int)]]

@@ -33,7 +33,7 @@ class Anchors:
         self._batches, self._device, self._cells = batches, device, np.sort(rng.permutation(n)[: max(count, 2)])
         self._bans: tuple[Ban, ...] = (Ban(np.arange(n), self._cells, equal=True),)
         if batches.labels is not None:
-            self._bans += (label_ban(batches.labels, batches.labels[self._cells]),)
+            self._bans += (label_ban(points, batches.labels, points[self._cells], batches.labels[self._cells]),)
         anchors, reach = points[self._cells], int(np.clip(len(self._cells) // 8, 1, _REACH))
         near, logs = hub_kernel(anchors, anchors, 1.0, "cpu").strongest(np.zeros(len(anchors)), reach + 1)
         self._near, self.epsilon = near[:, : 1 + reach // 4], _bandwidth(-logs)
@@ -54,7 +54,7 @@ class Anchors:
         share, seen = kernel.average(self._log_v, at_anchors, batches.bounds).T
         return np.clip(share, 0, 1), np.maximum(company, ramp(seen, *_SEEN))
 
-    def refine(self, points: Array, share: Array, company: Array) -> Array:
+    def refine(self, points: Array, share: Array, company: Array, sliding: Array) -> Array:
         """Give the batches one mean and one spread around each anchor: the transport map between Gaussians.
 
         A cell among its own batch alone may be of a type that the others lack. It neither moves nor counts.
@@ -62,6 +62,7 @@ class Anchors:
         batches, d = self._batches, points.shape[1]
         gate = np.minimum(ramp(share, *_GATE), company).astype(np.float32)
         log_v = self._log_v + np.log(gate[self._cells] + 1e-6)
+        pace = (gate * np.where(sliding, 1 / _ROUNDS, 1).astype(np.float32)[batches.codes])[:, None]
         values = np.empty((len(points), d + 2), np.float32)
         for _ in progress(range(_ROUNDS), "Refining through anchors"):
             kernel = self._kernel(points)
@@ -71,7 +72,7 @@ class Anchors:
             sums = kernel.spread(log_v, values, batches.bounds)
             summary = HubSummary.of(sums[..., :d], sums[..., -1], batches.sizes)
             moves = kernel.average(log_v, self._maps(summary, sums[..., d]), batches.bounds)
-            points = points + gate[:, None] * (moves[:, -1:] * points - moves[:, :-1])
+            points = points + pace * (moves[:, -1:] * points - moves[:, :-1])
         return points
 
     def _maps(self, summary: HubSummary, squared_norms: Array) -> Array:

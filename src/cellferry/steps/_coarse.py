@@ -1,17 +1,22 @@
 """The coarse stage: a factored coupling of all batches through shared hubs."""
 
+from itertools import compress
+
 import numpy as np
 
 from .._log import progress
+from ..ot import nearest_neighbors
 from ..ot._hubs import hub_kernel, k_means, rebalance
 from ..ot._kernel import Ban, Kernel
 from ..ot._types import Array, Device
-from ._batches import Batches
+from ._batches import Batches, SortedBatches
 from ._hub_statistics import HubSummary
 
 _SHIFTING = 0.5, 0.3, 0.15  # the epsilons under which whole batches are moved
 _APART = 0.5  # a batch that overlaps the others less than this needs a better start
 _UNRELATED = 0.3  # a narrow one that overlaps them less than this even under a wide kernel may share no type
+_TOUCHING = 0.1  # and one that overlaps them more than this under the usual kernel needs no better start
+_SHARPER = 6
 _ROUNDS = 7
 _CELLS_PER_HUB = 30
 _WIDEST = 0.1  # epsilon, for squared distances between unit vectors
@@ -23,21 +28,20 @@ _DOUBT_CELLS = 0.5
 
 
 def align_through_hubs(
-    start: Array, batches: Batches, n_hubs: int, rng: np.random.Generator, device: Device
+    start: Array, batches: Batches, kinds: SortedBatches, n_hubs: int, rng: np.random.Generator, device: Device
 ) -> tuple[Array, Array]:
     """Alternate transport to the hubs with moving each cell by its batch's offsets there.
 
     Returns the corrected cells, and the part of the correction that is one shift for each batch.
     """
     count = int(np.clip(len(start) // _CELLS_PER_HUB, 1, n_hubs))
-    hubs = _Hubs(start, start, batches, count, rng, device)
+    hubs = _Hubs(start, start, batches, kinds, count, rng, device)
     if hubs.overlaps().min() >= _APART:
         return hubs.offset_cells()
-    narrow = _narrow(start, batches)
-    if (overlaps := hubs.shift_batches(narrow)).min() < _APART:
+    if (overlaps := hubs.shift_batches()).min() < _APART:
         # The batch effect may dwarf the types. If so, batches with equal means fit each other far better.
-        centred = _Hubs(start, _centred(start, batches, narrow), batches, count, rng, device)
-        if batches.sizes @ (1 - centred.shift_batches(narrow)) < batches.sizes @ (1 - overlaps) / 2:
+        centred = _Hubs(start, _centred(start, batches, kinds.narrow), batches, kinds, count, rng, device)
+        if batches.sizes @ (1 - centred.shift_batches()) < batches.sizes @ (1 - overlaps) / 2:
             hubs = centred
     return hubs.offset_cells()
 
@@ -46,23 +50,41 @@ class _Hubs:
     """Hubs on the unit sphere, which follow the cells as those are corrected."""
 
     def __init__(
-        self, start: Array, guess: Array, batches: Batches, count: int, rng: np.random.Generator, device: Device
+        self,
+        start: Array,
+        guess: Array,
+        batches: Batches,
+        kinds: SortedBatches,
+        count: int,
+        rng: np.random.Generator,
+        device: Device,
     ) -> None:
-        self._start, self._batches, self._device = start, batches, device
-        self._directions, self._count, self._rng = _directions(guess), count, rng
-        self._hubs, self._bans = _first_hubs(self._directions, batches.labels, count, rng)
+        self._start, self._batches, self._kinds, self._device = start, batches, kinds, device
+        self._count, self._rng = count, rng
+        self._restart(guess)
         self._values = np.column_stack([start, np.ones(len(start), np.float32)])
 
-    def shift_batches(self, narrow: Array) -> Array:
+    def shift_batches(self) -> Array:
         """Move whole batches, under ever narrower kernels, and return their overlaps."""
         batches = self._batches
         for epsilon in _SHIFTING:
             summary = self._transport(epsilon, np.zeros(len(self._hubs)))
             shifts = summary.global_shifts(_doubt(summary, _DOUBT_ALONG))
-            shifts[narrow & (summary.overlaps() < _UNRELATED)] = 0
-            self._directions = _directions(self._start - np.repeat(shifts, batches.sizes, axis=0))
-            self._hubs, self._bans = _first_hubs(self._directions, batches.labels, self._count, self._rng)
+            shifts[self._kinds.narrow] = 0  # a wide kernel would draw them to the largest type, not the nearest
+            self._restart(points := self._start - np.repeat(shifts, batches.sizes, axis=0))
+        apart = self._kinds.narrow & (self.overlaps() < _TOUCHING)
+        if apart.any():
+            near = self._transport(_SHIFTING[0], np.zeros(len(self._hubs))).overlaps() > _UNRELATED
+            others = points[~apart[batches.codes]]
+            for own in compress(batches.slices, apart & near & (len(others) > 0)):
+                cells = points[own][:: 1 + len(points[own]) // 500]
+                points[own] += others[nearest_neighbors(cells, others, k=1)[0][:, 0]].mean(0) - cells.mean(0)
+            self._restart(points)
         return self.overlaps()
+
+    def _restart(self, points: Array) -> None:
+        self._directions = _directions(points)
+        self._hubs, self._bans = _first_hubs(self._directions, self._batches.labels, self._count, self._rng)
 
     def overlaps(self) -> Array:
         """How far each batch shares its hubs with others: 0 for not at all, 1 for an even mix."""
@@ -73,6 +95,8 @@ class _Hubs:
         batches, start = self._batches, self._start
         log_v = np.zeros((len(batches.sizes), len(self._hubs)))
         epsilon = _epsilon(self._directions[:: 1 + len(start) // 4096], self._hubs)
+        for own in compress(batches.slices, self._kinds.sliding):
+            self._directions[own] *= _SHARPER  # a longer vector has a sharper kernel
         for later in progress(range(_ROUNDS)[::-1], "Aligning through hubs"):
             summary = self._transport(epsilon, log_v)
             offsets, shifts = _offsets(summary, batches)
@@ -81,8 +105,12 @@ class _Hubs:
             # Offsets are applied through a wide kernel, so that neighbours move alike.
             points = self._kernel(_WIDEST).average(np.zeros(len(self._hubs)), offsets, batches.bounds)
             np.subtract(start, points, out=points)
-            log_v = rebalance(log_v, summary.masses + 1e-3, summary.expected + 1e-3, _DAMPING)
-            self._directions = _directions(points)
+            log_v = rebalance(
+                log_v, summary.masses + 1e-3, summary.expected + 1e-3, _DAMPING * ~self._kinds.sliding[:, None]
+            )
+            self._directions, previous = _directions(points), self._directions
+            for own in compress(batches.slices, self._kinds.sliding):
+                self._directions[own] = previous[own]
             self._hubs = _directions(np.einsum("bk,bkd->kd", summary.masses, summary.means - offsets))
         return points, shifts
 
@@ -92,12 +120,6 @@ class _Hubs:
     def _transport(self, epsilon: float, log_v: Array) -> HubSummary:
         sums = self._kernel(epsilon).spread(log_v, self._values, self._batches.bounds)
         return HubSummary.of(sums[..., :-1], sums[..., -1], self._batches.sizes)
-
-
-def _narrow(points: Array, batches: Batches) -> Array:
-    """Which batches vary much less than the others, as a sorted type does. Their means say nothing of their shifts."""
-    variances = np.array([points[own].var(0).sum() for own in batches.slices])
-    return variances < 0.5 * np.average(variances, weights=batches.sizes)
 
 
 def _centred(points: Array, batches: Batches, narrow: Array) -> Array:
@@ -128,12 +150,19 @@ def _first_hubs(
     kinds, first, sizes = np.unique(labels, return_index=True, return_counts=True)
     order = np.argsort(first)  # not by name
     found = [k_means(directions[labels == kinds[t]], max(1, count * sizes[t] // len(labels)), rng) for t in order]
-    return _directions(np.concatenate(found)), (label_ban(labels, np.repeat(kinds[order], [*map(len, found)])),)
+    hubs = _directions(np.concatenate(found))
+    return hubs, (label_ban(directions, labels, hubs, np.repeat(kinds[order], [*map(len, found)])),)
 
 
-def label_ban(labels: Array, hub_labels: Array) -> Ban:
-    """A labelled cell may use only the hubs of its type, or two types could meet at an unlabelled one."""
-    return Ban(labels, np.where(hub_labels < 0, labels.max() + 1, hub_labels), equal=False)
+def label_ban(points: Array, labels: Array, hubs: Array, hub_labels: Array) -> Ban:
+    """A labelled cell may use only the hubs of its type.
+
+    An unlabelled hub takes the type of the nearest labelled cell, or two types could meet at it.
+    """
+    known, hub_labels = np.flatnonzero(labels >= 0), hub_labels.copy()
+    if len(known) and (unlabelled := hub_labels < 0).any():
+        hub_labels[unlabelled] = labels[known[nearest_neighbors(hubs[unlabelled], points[known], k=1)[0][:, 0]]]
+    return Ban(labels, hub_labels, equal=False)
 
 
 def _offsets(summary: HubSummary, batches: Batches) -> tuple[Array, Array]:

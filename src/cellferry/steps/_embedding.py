@@ -18,8 +18,8 @@ from ..ot._types import Device, Seed
 from ._batches import Batches, Integration
 from ._fuzzy import fuzzy_union, memberships
 from ._layouts import first_layout, mde_layout, umap_layout
-from ._linking import Linker, matched_share, warn_of_unmatched
-from ._matching import MatchingLike, as_matching
+from ._linking import Linker, matched_share
+from ._matching import MatchingLike, as_matching, warn_of_unmatched
 from ._neighbor_matchings import BalancedNeighbors
 
 GraphLayout = Literal["umap", "mde"] | None

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from .._log import progress, warn
+from .._log import progress
 from ..ot import SparseCoupling
 from ..ot._coupling import safe_inverse
 from ..ot._kernel import Ban
@@ -111,11 +111,3 @@ def matched_share(links: sparse.csr_matrix, linker: Linker) -> tuple[Array, spar
     matched = (has_match[:-1] + has_match[indices].sum(1)) / (1 + (indices >= 0).sum(1))
     matched = np.minimum(matched, linker.mixing)
     return matched, sparse.diags(matched * safe_inverse(both.marginals[0])).tocsr() @ both.matrix
-
-
-def warn_of_unmatched(batches: Batches, links: sparse.csr_matrix) -> None:
-    """Name the batches that nothing ties to the others."""
-    linked = np.bincount(batches.codes[np.concatenate(links.nonzero())], minlength=len(batches.sizes)) > 0
-    if not linked.all():
-        names = ", ".join(sorted(repr(name) for name, ok in zip(batches.names, linked, strict=True) if not ok))
-        warn(f"No cell of {names} has a match in another batch, so those cells stay apart.")

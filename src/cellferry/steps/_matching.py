@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy import sparse
 
-from .._log import subject
+from .._log import subject, warn
 from ..ot import Coupling, SparseCost, SparseCoupling
 from ..ot._kernel import Ban
 from ..ot._types import Array
@@ -103,3 +103,11 @@ def naming(source: str, target: str) -> Iterator[None]:
 def matched_shares(masses: Array) -> Array:
     """Each cell's mass as a share, from 0 to 1, of what a well-matched cell of its batch has."""
     return np.minimum(masses / np.quantile(masses[masses > 0], 0.9), 1) if masses.any() else masses
+
+
+def warn_of_unmatched(batches: Batches, links: sparse.csr_matrix) -> None:
+    """Name the batches that nothing ties to the others."""
+    linked = np.bincount(batches.codes[np.concatenate(links.nonzero())], minlength=len(batches.sizes)) > 0
+    if not linked.all():
+        names = ", ".join(sorted(repr(name) for name, ok in zip(batches.names, linked, strict=True) if not ok))
+        warn(f"No cell of {names} has a match in another batch, so those cells stay apart.")

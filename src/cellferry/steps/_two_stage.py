@@ -9,8 +9,9 @@ from ..ot._checks import require_count
 from ..ot._threads import serial_blas
 from ..ot._types import Array, Device, Seed
 from ._anchors import Anchors
-from ._batches import Batches, Integration, standardized
+from ._batches import Batches, Integration, SortedBatches, standardized
 from ._coarse import align_through_hubs
+from ._matching import warn_of_unmatched
 from ._neighborhoods import NeighborhoodProbe, local_coupling, neighbors_of
 
 
@@ -46,6 +47,7 @@ class HubTransport:
         with serial_blas():
             run = _Run(self, batches, search_again=True)
             coupling = local_coupling(run.points, run.neighbors, batches, run.matched, run.anchors.epsilon, self.device)
+        warn_of_unmatched(batches, coupling)
         details = {
             "neighbors_kept": run.probe.kept(run.points),
             "bandwidth": float(run.anchors.epsilon**0.5 * run.radius),
@@ -73,7 +75,8 @@ class _Run:
         )
         self._batches, rng = batches, np.random.default_rng(options.rng)
         start, self.radius = standardized(batches.clouds)
-        points, shifts = align_through_hubs(start, batches, options.n_hubs, rng, options.device)
+        kinds = SortedBatches.of(start, batches)
+        points, shifts = align_through_hubs(start, batches, kinds, options.n_hubs, rng, options.device)
         self._start, self.points = start, points
         # Fewer anchors are enough to tell who is matched.
         self.anchors = Anchors(points, batches, options.n_anchors // (1 if options.refine else 4), rng, options.device)
@@ -84,7 +87,9 @@ class _Run:
         alone = np.flatnonzero(company < 1)
         points[alone] += (1 - company[alone, None]) * (start[alone] - shifts[batches.codes[alone]] - points[alone])
         if options.refine:
-            self.points = self.probe.restrain(points, self.anchors.refine(points, share, company), options.min_kept)
+            self.points = self.probe.restrain(
+                points, self.anchors.refine(points, share, company, kinds.sliding), options.min_kept
+            )
             if search_again:
                 self.neighbors = neighbors_of(self.points, options.device)
             share, company = self.anchors.mixing(self.points, self.neighbors)

@@ -13,8 +13,8 @@ from ..ot._coupling import from_rows
 from ..ot._threads import serial_blas
 from ..ot._types import Array, Device, Seed
 from ._batches import Batches, Integration
-from ._linking import Linker, matched_share, warn_of_unmatched
-from ._matching import MatchingLike, as_matching
+from ._linking import Linker, matched_share
+from ._matching import MatchingLike, as_matching, warn_of_unmatched
 from ._neighbor_matchings import MutualNeighbors
 
 _DEFER_BELOW = 0.05

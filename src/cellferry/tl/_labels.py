@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._anndata.cells import Cells, copy_of, lookup
+from .._anndata.cells import UNKNOWN, Cells, copy_of, lookup
 from .._anndata.results import Slots, require_writable, write
 from .._anndata.space import Representation
 from .._log import info
@@ -13,7 +13,6 @@ from ..ot._checks import require_count
 from ..ot._types import Array, Device
 from ..steps._label_transfer import through_coupling, through_embedding
 
-UNKNOWN = "unknown"
 _LEAST_MATCHED = 0.2
 
 
@@ -75,7 +74,7 @@ def transfer_labels(
         raise ValueError(f"The result would overwrite obs[{label_key!r}]. Pass another key_added.")
     adata = copy_of(adata) if copy else adata
     cells = Cells.of(adata)
-    require_writable(cells)
+    require_writable(cells, slots, "transfer_labels")
     labels, names = _known_labels(adata if labeled is None else labeled, label_key)
     asked = labels < 0 if labeled is None else np.ones(len(cells), bool)
     if not asked.any():
@@ -100,6 +99,7 @@ def transfer_labels(
     write(
         cells,
         slots,
+        "transfer_labels",
         {"params": params, "labels": np.array(names, object)},
         obs={slots.name: result, f"{slots.name}_probability": confidence},
         obsm={f"{slots.name}_probabilities": probabilities},
@@ -111,7 +111,7 @@ def _known_labels(adata: AnnData, key: str) -> tuple[Array, list[str]]:
     """Codes, with -1 for none, and names in an order that the cells' order cannot change."""
     codes, found = Cells.of(adata).column(key)
     order = getattr(adata.obs[key].dtype, "categories", sorted(found))
-    names = [name for name in map(str, order) if name in found and name != UNKNOWN]
+    names = [name for name in map(str, order) if name in found and name.lower() != UNKNOWN]
     if not names:
         raise ValueError(f"No cell has a label in obs[{key!r}].")
     return np.append(pd.Index(names).get_indexer(found), -1)[codes], names
@@ -124,7 +124,7 @@ def _coupled(
         if labeled is not None:
             raise TypeError("A stored coupling relates the cells of one AnnData. With labeled=, pass a Coupling.")
         slots = Slots.of(coupling)
-        graph, matched = lookup(adata.obsp, slots.coupling, "obsp"), np.asarray(lookup(adata.obs, slots.matched, "obs"))
+        graph, matched = slots.graph(adata), np.asarray(lookup(adata.obs, slots.matched, "obs"))
         # A stored coupling lists few partners, so any labelled one counts.
         partners = SparseCoupling((graph + graph.T).tocsr()[asked][:, labels >= 0])
         return through_coupling(partners, labels[labels >= 0])[0], (partners.marginals[0] > 0) & (
