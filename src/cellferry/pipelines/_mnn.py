@@ -7,6 +7,7 @@ from .._anndata.cells import Cells, Keys
 from ..ot._threads import run_all
 from ..steps import Batches, CorrectionVectors, Integration, JointEmbedding
 from ..steps._embedding import GraphLayout
+from ..steps._linking import MOST_GROUPS
 from ..steps._matching import MatchingLike
 from ._base import Correction, LastStep, Pipeline
 from ._matchings import named_matching
@@ -38,7 +39,7 @@ class EmbedMNN(Pipeline):
     default_key: ClassVar[str] = "embed_mnn"
     needs_batches: ClassVar[bool] = False
 
-    matching: str | MatchingLike = "bbknn"
+    matching: str | MatchingLike = "auto"
     k: int | None = None
     metric: str | None = None
     n_neighbors: int = JointEmbedding.n_neighbors
@@ -51,9 +52,14 @@ class EmbedMNN(Pipeline):
 
     def last_step(self) -> LastStep:
         """The matching, followed by the joint graph and its layout."""
-        matching = named_matching(self.matching, self.device, k=self.k, metric=self.metric)
-        drawing = self.layout, self.n_components, self.min_dist
-        return JointEmbedding(matching, self.n_neighbors, *drawing, self.prealign, self.rng, self.device)
+        # Mutual matches leave rare types alone. But where batches share a group, they crowd out the small ones.
+        few, many = ("mnn", "bbknn") if self.matching == "auto" else (self.matching, self.matching)
+        options = self.n_neighbors, self.layout, self.n_components, self.min_dist, self.prealign, self.rng, self.device
+        steps = [
+            JointEmbedding(named_matching(name, self.device, also=("auto",), k=self.k, metric=self.metric), *options)
+            for name in (few, many)
+        ]
+        return lambda batches: steps[len(batches.sizes) > MOST_GROUPS](batches)
 
     def _outputs(self, cells: Cells, batches: Batches, result: Integration) -> tuple[dict[str, Any], dict[str, Any]]:
         entries, record = super()._outputs(cells, batches, result)

@@ -20,7 +20,7 @@ from ._fuzzy import fuzzy_union, memberships
 from ._layouts import first_layout, mde_layout, umap_layout
 from ._linking import Linker, matched_share
 from ._matching import MatchingLike, as_matching, warn_of_unmatched
-from ._neighbor_matchings import BalancedNeighbors
+from ._neighbor_matchings import MutualNeighbors
 
 GraphLayout = Literal["umap", "mde"] | None
 _THIN, _BORROW_FROM = 2, 5
@@ -46,7 +46,7 @@ class JointEmbedding:
         As in `CorrectionVectors`.
     """
 
-    matching: MatchingLike = BalancedNeighbors()
+    matching: MatchingLike = MutualNeighbors()
     n_neighbors: int = 10
     layout: GraphLayout = "umap"
     n_components: int = 2

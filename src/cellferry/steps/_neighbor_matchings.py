@@ -4,64 +4,80 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
+from numba import njit
 
 from ..ot import SparseCoupling
 from ..ot._checks import as_points, require_count
 from ..ot._coupling import from_rows
 from ..ot._kernel import Ban
+from ..ot._threads import for_numba
 from ..ot._types import Array, Device
 from ._matching import Matching, Pair
 from ._search import search
 
-_IN_ALL = 10
+
+@dataclass(frozen=True)
+class _Neighbors(Matching):
+    k: int | None = None
+    metric: str = "euclidean"
+    device: Device = "cpu"
+
+    usual_k: ClassVar[int]
+
+    def among(self, n_others: int) -> Matching:
+        """With many batches, each needs to supply fewer matches."""
+        return replace(self, k=self.k if self.k is not None else max(2 * self.usual_k // max(n_others, 2), 3))
+
+    def _forward(self, pair: Pair) -> tuple[Array, Array, int]:
+        require_count(k := self.usual_k if self.k is None else self.k, "k")
+        x, y = as_points(pair.x, "x"), as_points(pair.y, "y")
+        return *search(x, y, min(k, len(y)), self.metric, pair.bans, self.device), k
 
 
 @dataclass(frozen=True)
-class BalancedNeighbors(Matching):
-    """Matches every cell to its `k` nearest in the other batch, however far they are, as BBKNN does.
+class BalancedNeighbors(_Neighbors):
+    """Matches every cell to its `k` nearest (5) in the other batch, however far they are, as BBKNN does.
 
-    By default a cell gets 10 matches in all, and at least 3 in each batch.
     `metric` is one of `cellferry.ot`'s, or any that pynndescent knows. All matches have equal mass,
     and the coupling's cost is their mean distance.
     """
 
     one_way: ClassVar[bool] = True
-
-    k: int | None = None
-    metric: str = "euclidean"
-    device: Device = "cpu"
-
-    def among(self, n_others: int) -> "BalancedNeighbors":
-        return self if self.k is not None else replace(self, k=max(3, _IN_ALL // max(n_others, 1)))
+    usual_k: ClassVar[int] = 5
 
     def match(self, pair: Pair) -> SparseCoupling:
-        require_count(k := _IN_ALL if self.k is None else self.k, "k")
-        x, y = as_points(pair.x, "x"), as_points(pair.y, "y")
-        return _coupling(*search(x, y, min(k, len(y)), self.metric, pair.bans, self.device), len(y))
+        return _coupling(*self._forward(pair)[:2], len(pair.y))
 
 
 @dataclass(frozen=True)
-class MutualNeighbors(Matching):
-    """Matches two cells if each is among the other's `k` nearest in its batch. See `BalancedNeighbors`."""
+class MutualNeighbors(_Neighbors):
+    """Matches two cells if each is among the other's `k` nearest (20) in its batch. See `BalancedNeighbors`."""
 
-    k: int = 20
-    metric: str = "euclidean"
-    device: Device = "cpu"
+    usual_k: ClassVar[int] = 20
 
     def match(self, pair: Pair) -> SparseCoupling:
-        require_count(self.k, "k")
-        x, y = as_points(pair.x, "x"), as_points(pair.y, "y")
-        forward, distances = search(x, y, min(self.k, len(y)), self.metric, pair.bans, self.device)
+        forward, distances, k = self._forward(pair)
+        n, m = len(pair.x), len(pair.y)
         # Only a target that some source chose can be in a mutual pair.
-        chosen = np.flatnonzero(np.bincount(forward.ravel() + 1, minlength=len(y) + 1)[1:])
+        chosen = np.flatnonzero(np.bincount(forward.ravel() + 1, minlength=m + 1)[1:])
         if not len(chosen):
-            return _coupling(forward, distances, len(y))
+            return _coupling(forward, distances, m)
+        x, y = as_points(pair.x, "x"), as_points(pair.y, "y")[chosen]
         bans = tuple(Ban(ban.columns[chosen], ban.rows, ban.equal) for ban in pair.bans)
-        backward: Array = np.full((len(y), min(self.k, len(x))), -1, np.int32)
-        backward[chosen] = search(y[chosen], x, backward.shape[1], self.metric, bans, self.device)[0]
-        sources = np.arange(len(x), dtype=np.int32)[:, None]
-        mutual = np.column_stack([(backward.take(targets, axis=0) == sources).any(1) for targets in forward.T])
-        return _coupling(np.where(mutual, forward, -1), distances, len(y))
+        backward: Array = np.full((m, min(k, n)), -1, np.int32)
+        backward[chosen] = search(y, x, min(k, n), self.metric, bans, self.device)[0]
+        _keep_mutual(forward := for_numba(forward, np.int32), backward)
+        return _coupling(forward, distances, m)
+
+
+@njit(cache=True, nogil=True)
+def _keep_mutual(forward: Array, backward: Array) -> None:
+    for i in range(forward.shape[0]):
+        for place in range(forward.shape[1]):
+            j, chosen_back = forward[i, place], False
+            for other in range(backward.shape[1]):
+                chosen_back |= backward[j, other] == i
+            forward[i, place] = j if chosen_back else -1
 
 
 def _coupling(targets: Array, distances: Array, n_targets: int) -> SparseCoupling:

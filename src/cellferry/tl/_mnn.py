@@ -45,7 +45,8 @@ def mnn_correct(
         "mnn" (mutual neighbours), "bbknn" (each cell's nearest), a transport matching ("exact", "entropic",
         "unbalanced", "partial"), a matching from `cellferry.steps`, or a function of two arrays.
     k
-        Neighbours sought in the other batch: 20 for "mnn"; for "bbknn", 10 in all and at least 3 in each.
+        Neighbours sought in the other batch: 20 for "mnn" and 5 for "bbknn". `embed_mnn` seeks fewer
+        in each of four or more batches.
     metric
         Of the matching: one of `cellferry.ot`'s, or for neighbours any that pynndescent knows.
     n_neighbors
@@ -94,6 +95,8 @@ def embed_mnn(
 
     Parameters
     ----------
+    matching
+        "auto" is "mnn" for up to six batches, and "bbknn" for more.
     n_neighbors
         Edges from each cell within its batch.
     layout
