@@ -68,3 +68,9 @@ def require_choice(value: Any, choices: tuple[Any, ...], name: str) -> None:
     """Refuse an unknown option."""
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def require_positive(value: float, name: str) -> None:
+    """Refuse zero, negative numbers and NaN."""
+    if not value > 0:
+        raise ValueError(f"{name} must be positive, not {value}.")

@@ -9,7 +9,7 @@ from .._log import progress
 from ._acceleration import Anderson, CoarseNewton, sample_rows
 from ._coupling import Convergence
 from ._entropic import EntropicCoupling
-from ._kernel import Kernel
+from ._kernel import Kernel, RowRule
 from ._problem import Problem
 from ._threads import serial_blas
 from ._types import Array
@@ -91,15 +91,22 @@ def _ascend(problem: Problem, g: Array, tol: float, max_iter: int, dtype: Any) -
     return current, trace
 
 
-def _evaluate(problem: Problem, kernel: Kernel, g: Array) -> _Iterate:
-    (log_a, log_b), rule = problem.log_weights, problem.row_rule
+def swept(problem: Problem, kernel: Kernel, g: Array, rule: RowRule) -> tuple[Array, Array, Array]:
+    """One pass: log(K v), the rows' potential by `rule`, and log(Kᵀ u), exact even where it underflows."""
+    log_a, log_b = rule.log_a, problem.log_weights[1]
     log_rows, log_columns = kernel.sweep(log_b + g, rule)
     f = rule.potential(log_rows)
     log_sums = log_columns - log_b - g
     if len(starved := np.flatnonzero(log_columns == -np.inf)):
         reverse = problem.cost.take(columns=starved).T.kernel(problem.epsilon, kernel.dtype, problem.device)
         log_sums[starved] = reverse.log_sums(log_a + f, len(starved))
-        log_columns = log_sums + log_b + g
+    return log_rows, f, log_sums
+
+
+def _evaluate(problem: Problem, kernel: Kernel, g: Array) -> _Iterate:
+    log_a, log_b = problem.log_weights
+    log_rows, f, log_sums = swept(problem, kernel, g, problem.row_rule)
+    log_columns = log_sums + log_b + g
     step = problem.best_g(log_sums) - g
     peak = max(log_columns.max(), -1e300)
     columns = np.exp(log_columns - peak)

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._checks import as_marginals, require_count, require_finite
+from ._checks import as_marginals, require_count, require_finite, require_positive
 from ._costs import Cost, MatrixCost, PointCloud
 from ._coupling import Coupling
 from ._entropic import EntropicCoupling
 from ._exact import network_simplex
+from ._low_rank import solve_low_rank
 from ._problem import Problem
 from ._sinkhorn import sinkhorn
 from ._threads import serial_blas
@@ -34,6 +35,7 @@ def solve(
     epsilon: float = EPSILON,
     rho: Rho = None,
     mass: float | None = None,
+    rank: int | None = None,
     tol: float = TOL,
     max_iter: int | None = None,
     init: EntropicCoupling | ArrayLike | None = None,
@@ -60,6 +62,8 @@ def solve(
         None or inf makes it a constraint.
     mass
         Partial transport: the share of the (lighter side's) mass to move, with no point above its weight.
+    rank
+        Restrict the plan to this rank. For every metric but "euclidean", time is then linear in the points.
     tol
         The L1 error allowed in the marginals, as a share of the plan's mass.
     max_iter
@@ -71,8 +75,15 @@ def solve(
 
     Returns
     -------
-    An `EntropicCoupling`, or a `SparseCoupling` where `epsilon` is 0.
+    An `EntropicCoupling`, a `SparseCoupling` where `epsilon` is 0, or a `LowRankCoupling` with `rank`.
     """
+    if rank is not None:
+        if init is not None:
+            raise ValueError("A low-rank solve finds its own start, so it takes no init.")
+        problem = pose(
+            as_cost(x, y, metric, cost), a, b, epsilon=epsilon, rho=rho, mass=mass, device=device, stepwise=True
+        )
+        return solve_low_rank(problem, rank, tol, _SINKHORN_ITERATIONS if max_iter is None else max_iter)
     problem = pose(as_cost(x, y, metric, cost), a, b, epsilon=epsilon, rho=rho, mass=mass, device=device)
     return solve_problem(problem, tol, max_iter, _warm_start(init, problem))
 
@@ -143,14 +154,18 @@ def pose(
     mass: float | None = None,
     scale: float | None = None,
     device: Device = "cpu",
+    stepwise: bool = False,
 ) -> Problem:
-    """Check the arguments of `solve`, and turn them from shares of `scale` (the mean cost) into the cost's units."""
+    """Check the arguments of `solve`, and turn them from shares of `scale` (the mean cost) into the cost's units.
+
+    A `stepwise` solver multiplies its plan by small steps, and so can do without epsilon where rho is set.
+    """
     rhos = as_rhos(rho)
     if not 0 <= epsilon < np.inf:
         raise ValueError(f"epsilon must be finite and not negative, not {epsilon}.")
     if mass is not None and not 0 < mass <= 1:
         raise ValueError(f"mass is the share to move, so must be in (0, 1], not {mass}.")
-    if min(rhos) < np.inf and (mass is not None or epsilon == 0):
+    if min(rhos) < np.inf and (mass is not None or (epsilon == 0 and not stepwise)):
         raise ValueError(
             "rho needs epsilon > 0 and no mass. For an exact plan that leaves mass behind, use mass alone."
         )
@@ -191,8 +206,7 @@ def solve_problem(problem: Problem, tol: float = TOL, max_iter: int | None = Non
 def _entropic(problem: Problem, tol: float, max_iter: int | None, g: Array | None = None) -> EntropicCoupling:
     max_iter = _SINKHORN_ITERATIONS if max_iter is None else max_iter
     require_count(max_iter, "max_iter")
-    if not tol > 0:
-        raise ValueError(f"tol must be positive, not {tol}.")
+    require_positive(tol, "tol")
     coupling = sinkhorn(problem, tol, max_iter, g)
     for side, masses, weights, rho in zip(
         ("source", "target"), coupling.log_marginals, (problem.a, problem.b), problem.rho, strict=True

@@ -1,0 +1,190 @@
+"""The fused, perhaps unbalanced Gromov-Wasserstein barycenter of several samples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import linalg
+
+from ..._log import progress, warn
+from .._checks import as_points, as_weights, require_count, require_positive
+from .._coupling import Convergence, safe_inverse
+from .._solve import TOL
+from .._threads import serial_blas
+from .._types import Array, Device, Seed
+from .coupling import GromovCoupling
+from .geometry import FactoredGeometry, Geometry, GeometryMetric, MatrixGeometry, as_geometry
+from .solve import solve_gromov
+
+_UNSUPPORTED_BELOW = 0.01
+_MOST_FACTORS = 60
+
+
+@dataclass(frozen=True)
+class GromovBarycenter:
+    """A set of points that is as close as it can be to every sample."""
+
+    features: Array
+    """Points × features."""
+    geometry: Geometry
+    """In the samples' units, if it was learned."""
+    couplings: tuple[GromovCoupling, ...]
+    """From each sample to the barycenter."""
+    support: Array
+    """The mass that each point receives, over its weight. Near 0, no sample has such a point."""
+    losses: tuple[float, ...]
+    """The weighted mean of the samples' losses in each round."""
+    convergence: Convergence
+
+
+def gromov_barycenter(
+    geometries: Sequence[ArrayLike | Geometry],
+    features: Sequence[ArrayLike],
+    *,
+    weights: ArrayLike | None = None,
+    sample_weights: Sequence[ArrayLike | None] | None = None,
+    metric: GeometryMetric = "sqeuclidean",
+    template: tuple[ArrayLike | Geometry, ArrayLike] | None = None,
+    size: int | None = None,
+    learn_geometry: bool = False,
+    tol: float = TOL,
+    max_iter: int = 200,
+    rng: Seed = 0,
+    device: Device = "cpu",
+    **options: Any,
+) -> GromovBarycenter:
+    """Alternate between coupling every sample to the barycenter and averaging what its points receive.
+
+    Parameters
+    ----------
+    geometries, features
+        Each sample's geometry, as `x` in `solve_gromov`, and its points × features.
+    weights
+        Each sample's share in the barycenter; equal by default.
+    sample_weights
+        Each sample's weights of its points, as `a` in `solve_gromov`.
+    template
+        The geometry and features to start from. By default those of the first sample.
+    size
+        Keep only this many points of the template, at random.
+    learn_geometry
+        Also average the geometry. Otherwise it stays the template's.
+    tol, max_iter
+        Stop when a round changes the mean loss by less than `tol` / 10 of the mean cost, or warn after `max_iter`.
+    metric, rng, device, options
+        As in `solve_gromov`. With `normalize`, the units are those of the first round, so every round has one loss.
+    """
+    if not len(geometries) or len(geometries) != len(features) or len(sample_weights or features) != len(features):
+        raise ValueError("geometries, features and any sample_weights must each have one entry for every sample.")
+    require_count(max_iter, "max_iter")
+    require_positive(tol, "tol")
+    shares = as_weights(np.ones(len(features)) if weights is None else weights, len(features), "weights")
+    shares, generator = shares / shares.sum(), np.random.default_rng(rng)
+    spaces = [as_geometry(space, metric, f"geometries[{s}]", device) for s, space in enumerate(geometries)]
+    values = [as_points(own, f"features[{s}]") for s, own in enumerate(features)]
+    masses = [
+        as_weights(np.ones(len(space)) if own is None else own, len(space), f"sample_weights[{s}]")
+        for s, (space, own) in enumerate(zip(spaces, sample_weights or [None] * len(spaces), strict=True))
+    ]
+    masses = [own / own.sum() for own in masses]
+    geometry, centre = (spaces[0], values[0]) if template is None else template
+    geometry, centre = as_geometry(geometry, metric, "The template", device), as_points(centre, "The template")
+    for name, space, own in zip(
+        ["The template", *(f"Sample {s}" for s in range(len(spaces)))],
+        [geometry, *spaces],
+        [centre, *values],
+        strict=True,
+    ):
+        if own.shape != (len(space), centre.shape[1]):
+            raise ValueError(
+                f"{name} has {len(space)} points, so needs features of shape {(len(space), centre.shape[1])}, not {own.shape}."
+            )
+    if size is not None:
+        require_count(size, "size")
+        if size > len(centre):
+            raise ValueError(f"size is {size}, but the template has only {len(centre)} points.")
+        kept = np.sort(generator.permutation(len(centre))[:size])
+        geometry, centre = geometry.take(kept), centre[kept]
+    length, spread = 1.0, 1.0
+    if options.pop("normalize", True):
+        sizes = np.array([space.size(own) or 1 for space, own in zip(spaces, masses, strict=True)])
+        spaces, length = [space.scaled(1 / own) for space, own in zip(spaces, sizes, strict=True)], shares @ sizes
+        spread = np.sqrt(2 * np.concatenate(values).var(0).sum()) or 1.0
+    fixed, geometry = (
+        geometry,
+        geometry.scaled(1 / (geometry.size(np.ones(len(centre))) or 1)) if length != 1 else geometry,
+    )
+    couplings: list[Any] = [None] * len(spaces)
+    losses, trace = [np.inf], []
+    for _ in progress(range(max_iter), "Barycenter"):
+        couplings = [
+            solve_gromov(
+                space,
+                geometry,
+                features=(own / spread, centre / spread),
+                a=a,
+                normalize=False,
+                init=last,
+                tol=tol,
+                rng=generator,
+                device=device,
+                **options,
+            )
+            for space, own, a, last in zip(spaces, values, masses, couplings, strict=True)
+        ]
+        with serial_blas():
+            centre, received = _mean_features(couplings, shares, values, centre)
+            geometry = _mean_geometry(couplings, shares, spaces) if learn_geometry else geometry
+        losses.append(float(shares @ [plan.loss.total for plan in couplings]))
+        trace.append(abs(losses[-2] - losses[-1]) / (shares @ [plan.mean_cost for plan in couplings]))
+        if trace[-1] <= tol / 10:
+            break
+    report = Convergence(
+        trace[-1] <= tol / 10 and all(plan.converged for plan in couplings),
+        len(trace),
+        trace[-1],
+        tol / 10,
+        tuple(trace),
+    )
+    report.warn_if_short("The barycenter", "Raise max_iter or tol.")
+    support = received * len(centre)
+    if unsupported := np.count_nonzero(support < _UNSUPPORTED_BELOW * support.max()):
+        warn(
+            f"{unsupported} points of the barycenter receive next to no mass, so their features mean little. See `support`."
+        )
+    geometry = geometry.scaled(length) if learn_geometry else fixed
+    return GromovBarycenter(centre, geometry, tuple(couplings), support, tuple(losses[1:]), report)
+
+
+def _mean_features(
+    couplings: list[GromovCoupling], shares: Array, values: list[Array], last: Array
+) -> tuple[Array, Array]:
+    """The mean of what each point receives, and its mass. A point that receives nothing keeps its features."""
+    masses = [share * plan.marginals[1] for share, plan in zip(shares, couplings, strict=True)]
+    received, mean = np.sum(masses, axis=0), last.copy()
+    for plan, mass, own in zip(couplings, masses, values, strict=True):
+        origin = own.mean(0)  # the kernel rounds relative to the values' size
+        mean += (mass * safe_inverse(received))[:, None] * (origin + plan.T.barycenters(own - origin) - last)
+    return mean, received
+
+
+def _mean_geometry(couplings: list[GromovCoupling], shares: Array, spaces: list[Geometry]) -> Geometry:
+    """The mean of T D Tᵀ, where T averages over a sample's points. It is factored if they all are."""
+    factored = [space for space in spaces if isinstance(space, FactoredGeometry)]
+    if len(factored) < len(spaces):
+        carried = [
+            plan.T.barycenters(plan.T.barycenters(space.to_dense()).T)
+            for plan, space in zip(couplings, spaces, strict=True)
+        ]
+        mean = np.tensordot(shares, carried, 1)
+        return MatrixGeometry((mean + mean.T) / 2)
+    span, mix = np.linalg.qr(
+        np.hstack([plan.T.barycenters(space.basis) for plan, space in zip(couplings, factored, strict=True)])
+    )
+    values, axes = np.linalg.eigh(
+        mix @ linalg.block_diag(*(share * space.core for share, space in zip(shares, factored, strict=True))) @ mix.T
+    )
+    kept = np.argsort(-np.abs(values))[: max(_MOST_FACTORS, *(len(space.core) for space in factored))]
+    return FactoredGeometry(span @ axes[:, kept], np.diag(values[kept]))

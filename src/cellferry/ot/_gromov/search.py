@@ -1,0 +1,98 @@
+"""Finds where the descent should begin, since it ends in the nearest of many local minima."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse
+
+from ..._settings import settings
+from .._coupling import Convergence, Coupling, SparseCoupling
+from .._low_rank_coupling import LowRankCoupling
+from .._sinkhorn import sinkhorn
+from .._sparse_cost import with_data
+from .._threads import run_all
+from .._types import Array
+from .descent import Descent, Iterate, Method, descend, step
+from .problem import GromovProblem
+
+_HOTTEST, _COOLING, _COLDEST = 0.5, 0.6, 0.005
+_ROUGH = Method(tol=0.02, max_iter=30)
+_SAMPLE, _SAMPLE_ABOVE = 1500, 3000
+
+
+def independent(problem: GromovProblem) -> Iterate:
+    """The plan a bᵀ, which prefers no pair."""
+    a, b = problem.base.a, problem.base.b
+    return lend(problem, LowRankCoupling((a / a.sum())[:, None], (b / b.sum())[:, None], np.nan, Convergence()))
+
+
+def anchored(problem: GromovProblem, rng: np.random.Generator) -> Iterate:
+    """A plan of one random pair: points then match by their distances to its two ends."""
+    a, b = problem.base.a, problem.base.b
+    ends = [rng.choice(len(w), 1, p=w / w.sum()) for w in (a, b)]
+    return lend(problem, SparseCoupling(sparse.csr_matrix(([1.0], ends), (len(a), len(b)))))
+
+
+def lend(problem: GromovProblem, plan: Coupling) -> Iterate:
+    """Any plan as a start, at a mass of 1. Its cost is never needed."""
+    summary = problem.summarize(plan, priced=False)
+    return Iterate(None, summary.scaled(1 / summary.mass))
+
+
+def anneal(problem: GromovProblem, start: Iterate) -> Iterate:
+    """Cool from a blur at which only the largest structures match, so that finer ones follow them."""
+    epsilon = _HOTTEST
+    while epsilon > problem.base.epsilon:
+        # The mass is settled later: under a large blur it says nothing of the final one.
+        plan, summary = step(problem.at(epsilon), Iterate(None, start.summary), _ROUGH, _ROUGH.tol)
+        start, epsilon = Iterate(plan, summary.scaled(1 / summary.mass)), epsilon * _COOLING
+    return Iterate(None, start.summary)
+
+
+def search(problem: GromovProblem, n_starts: int, rng: np.random.Generator, *, coarse: bool) -> Iterate:
+    """The best of several rough descents: an annealed one, a plain one, and the rest from random pairs.
+
+    A large problem, and any that is to be solved `coarse` to fine, is searched on a sample.
+    """
+    base, shape = problem.base, problem.base.cost.shape
+    if not problem.quadratic_weight:
+        return independent(problem)
+    easy = replace(problem, divergence="kl").at(max(base.epsilon, _COLDEST))
+    sampled = (
+        problem.support is None and min(shape) > _SAMPLE // 3 and max(shape) > (_SAMPLE if coarse else _SAMPLE_ABOVE)
+    )
+    if sampled:
+        rows, columns = (np.sort(rng.permutation(np.flatnonzero(w))[:_SAMPLE]) for w in (base.a, base.b))
+        easy = easy.take(rows, columns)
+    starts = [anneal(easy, independent(easy))]
+    if n_starts == 1 and not sampled:
+        return starts[0]
+    starts += [independent(easy), *(anchored(easy, rng) for _ in range(n_starts - 2))][: n_starts - 1]
+    best = min(run_all(lambda start: descend(easy, start, _ROUGH), starts), key=lambda end: end.history[-1].total)
+    if not sampled:
+        return Iterate(None, best.summary.scaled(1 / best.summary.mass))
+    return lend(problem, lifted(best, rows, columns, shape))
+
+
+def lifted(descent: Descent, rows: Array, columns: Array, shape: tuple[int, int]) -> SparseCoupling:
+    """A plan between samples as one between all points."""
+    dense = descent.plan.to_dense()
+    i, j = np.nonzero(dense > 0.01 * dense.mean())
+    return SparseCoupling(sparse.csr_matrix((dense[i, j], (rows[i], columns[j])), shape))
+
+
+def restricted(problem: GromovProblem, start: Iterate, n_partners: int) -> GromovProblem:
+    """The problem on the pairs that are heaviest, in their row or their column, in a rough plan around `start`."""
+    n, m = problem.base.cost.shape
+    settings.require_memory(
+        100.0 * n_partners * (n + m), f"A plan with {n_partners} partners a point", "Lower n_partners"
+    )
+    # As sharp as the support is narrow: the partners of a blurred plan would crowd on a few popular points.
+    linear, _ = problem.at(min(problem.base.epsilon or _COLDEST, _COLDEST)).around(start.summary, penalized=False)
+    sketch = sinkhorn(linear, tol=0.03, max_iter=30)
+    halves = [plan.to_sparse(n_partners) for plan in (sketch, sketch.T)]
+    forward, backward = (with_data(half, np.ones(half.nnz)) for half in halves)
+    support = (forward + backward.T).tocsr()
+    support.sort_indices()
+    costs = problem.base.cost.entries(np.repeat(np.arange(n), np.diff(support.indptr)), support.indices)
+    return replace(problem, support=with_data(support, costs))
