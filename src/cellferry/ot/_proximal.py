@@ -34,7 +34,8 @@ def proximal(
     (log_a, log_b), goal = problem.log_weights, problem.epsilon or floor
     cost, dtype = problem.cost.stored_if_faster(), _precision(replace(problem, epsilon=goal), tol)
     pull = sum(problem.rho) if method == "mm" else _PROXIMITY * problem.scale
-    f, g, v, gain = np.zeros(len(log_a)), np.zeros(len(log_b)), np.zeros(len(log_b)), 0.0
+    f, gain = np.zeros(len(log_a)), 0.0
+    g = v = correction = np.zeros(len(log_b))
     rows, columns = log_a + np.log(problem.b.sum()), log_b + np.log(problem.a.sum())
     if start is not None:
         (f, g), (rows, columns), gain = start._potentials, start.log_marginals, 1 / start.epsilon
@@ -51,12 +52,14 @@ def proximal(
             offset, rule = f, RowRule(log_a + f, 0.0)
         else:
             steps = [1 / (1 + (pull + epsilon) / rho) for rho in problem.rho]
-            offset, g = (1 - steps[0]) * kept * f, kept * g + v
+            offset, g = (1 - steps[0]) * kept * f, kept * (g + correction) + v
             rule = RowRule(log_a + offset, steps[0])
         log_rows, change, log_sums = swept(current, cost.kernel(1 / gain, dtype, problem.device), g, rule)
         f = offset + change
         rows, columns = log_a + f + log_rows, log_b + g + log_sums
-        v = -steps[1] * (_excess(columns, log_b) - v)
+        # The proximal point's plan includes the update of the columns' scaling v, which follows the sweep.
+        correction = -steps[1] * (_excess(columns, log_b) - v) - v
+        v = v + correction
         trace.append(max(abs(gain * goal - 1), _imbalance(current, (f, g), (rows, columns))))
     report = Convergence(trace[-1] <= tol, len(trace), trace[-1], tol, tuple(trace))
     return EntropicCoupling(replace(problem, epsilon=1 / gain), (f, g), (rows, columns), dtype, report)
