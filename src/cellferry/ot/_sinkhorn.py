@@ -98,7 +98,7 @@ def swept(problem: Problem, kernel: Kernel, g: Array, rule: RowRule) -> tuple[Ar
     f = rule.potential(log_rows)
     log_sums = log_columns - log_b - g
     if len(starved := np.flatnonzero(log_columns == -np.inf)):
-        reverse = problem.cost.take(columns=starved).T.kernel(problem.epsilon, kernel.dtype, problem.device)
+        reverse = problem.cost.T.take(starved).kernel(problem.epsilon, kernel.dtype, problem.device)
         log_sums[starved] = reverse.log_sums(log_a + f, len(starved))
     return log_rows, f, log_sums
 
