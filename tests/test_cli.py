@@ -40,7 +40,24 @@ def test_the_installed_command_gives_what_the_function_gives():
 
 def test_zarr_in_place_with_options(capsys):
     blobs().write_zarr("in.zarr")
-    assert main("correct in.zarr -o in.zarr --batch-key batch --reference b1 --genes --no-refine -q".split()) == 0
+    assert (
+        main(
+            [
+                "correct",
+                "in.zarr",
+                "-o",
+                "in.zarr",
+                "--batch-key",
+                "batch",
+                "--reference",
+                "b1",
+                "--genes",
+                "--no-refine",
+                "-q",
+            ]
+        )
+        == 0
+    )
     result = ad.read_zarr("in.zarr")
     assert result.uns["transport"]["params"]["reference"] == "b1"
     assert not result.uns["transport"]["params"]["refine"]
@@ -78,6 +95,6 @@ def test_a_failed_write_leaves_the_old_output(monkeypatch):
 
     Path("out.h5ad").write_text("old")
     monkeypatch.setattr(ad.AnnData, "write_h5ad", fail)
-    assert main("correct in.h5ad -o out.h5ad --batch-key batch".split()) == 1
+    assert main(["correct", "in.h5ad", "-o", "out.h5ad", "--batch-key", "batch"]) == 1
     assert Path("out.h5ad").read_text() == "old"
     assert files() == ["in.h5ad", "out.h5ad"]

@@ -7,10 +7,11 @@ from ._settings import MemoryBudgetError, settings
 
 if TYPE_CHECKING:
     from . import datasets, get, metrics, ot, pl, steps, tl
-    from .pipelines import TransportCorrection
+    from .pipelines import Translation, TransportCorrection
 
 __all__ = [
     "MemoryBudgetError",
+    "Translation",
     "TransportCorrection",
     "datasets",
     "get",

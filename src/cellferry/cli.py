@@ -38,10 +38,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--layer", metavar="KEY", help="read this layer in place of X")
     add("--mask-var", metavar="KEY", help="column of var that marks the genes for the PCA")
     add("--n-pcs", metavar="N", type=int, help="how many PCs")
-    add("--matching", metavar="NAME", help="hubs (the default), exact, entropic, unbalanced or partial")
+    add("--matching", metavar="NAME", help="hubs (the default), exact, entropic, unbalanced, partial, gw or fgw")
     add("--metric", metavar="NAME", help="sqeuclidean, euclidean, cosine or correlation")
-    for name in ("epsilon", "rho", "mass"):
-        add(f"--{name}", metavar="X", type=float, help="for a transport matching, as in cellferry.ot.solve")
+    for name in ("epsilon", "rho", "mass", "alpha"):
+        add(f"--{name}", metavar="X", type=float, help="for a transport matching, as in cellferry.ot")
     add("--key-added", metavar="KEY", help="the name of the result")
     add("--seed", dest="rng", metavar="N", type=int, help="the random seed")
     add("--device", metavar="NAME", help="cpu or cuda")

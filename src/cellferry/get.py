@@ -9,7 +9,7 @@ from ._anndata.cells import Cells, Design, batch_name, lookup
 from ._anndata.results import Slots
 from ._log import warn
 from .ot import Coupling, SparseCoupling
-from .steps import Pair, Transport
+from .steps import Gromov, Pair, Transport
 
 __all__ = ["coupling"]
 
@@ -39,13 +39,15 @@ def coupling(adata: AnnData, key: str, source: Any, target: Any) -> Coupling:
         return coupling(adata, key, target, source).T
     rows, columns = design.rows[source], design.rows[target]
     if (kept := record.get("coupling_mass_kept", 1)) < 0.999:
-        if "cost" not in params and "epsilon" in params:
+        if "cost" not in params and ("epsilon" in params or "alpha" in params):
             return _solved_again(np.asarray(lookup(adata.obsm, slots.start, "obsm")), design, rows, columns, params)
         warn(f"The stored copy of this coupling holds as little as {kept:.0%} of its mass.")
     return SparseCoupling(graph[rows][:, columns].astype(float) / len(rows))
 
 
 def _solved_again(points: Any, design: Design, rows: Any, columns: Any, params: dict[str, Any]) -> Coupling:
-    options = {name: params[name] for name in ("epsilon", "rho", "mass", "metric") if name in params}
+    options = {name: params[name] for name in ("epsilon", "rho", "mass", "metric", "alpha") if name in params}
+    seed = params["rng"] if isinstance(params.get("rng"), int | np.integer) else 0
+    matching = Gromov(**options, rng=seed) if "alpha" in options else Transport(**options)
     labels = None if design.labels is None else (design.labels[rows], design.labels[columns])
-    return Transport(**options).match(Pair(points[rows], points[columns], labels))
+    return matching.match(Pair(points[rows], points[columns], labels))

@@ -46,6 +46,16 @@ class Slots:
         """In obsp."""
         return f"{self.name}_coupling"
 
+    @property
+    def imputed(self) -> str:
+        """In obsm: another modality's features."""
+        return f"{self.name}_imputed"
+
+    @property
+    def joint(self) -> str:
+        """In obsm: an embedding shared with another modality."""
+        return f"X_{self.name}_joint"
+
     def record(self, adata: AnnData) -> dict[str, Any]:
         """What was stored in uns."""
         known = [key for key, value in adata.uns.items() if isinstance(value, dict) and "schema_version" in value]
@@ -83,7 +93,12 @@ def write(cells: Cells, slots: Slots, record: dict[str, Any], **entries: dict[st
                     getattr(part, attribute)[key] = own
             part.uns[slots.name] = {**deepcopy(record), "schema_version": SCHEMA_VERSION, "slots": written}
         # What an earlier run wrote under this key would now pass for part of this one.
-        for attribute, key in (("layers", slots.name), ("obsp", slots.coupling)):
+        for attribute, key in (
+            ("layers", slots.name),
+            ("obsp", slots.coupling),
+            ("obsm", slots.imputed),
+            ("obsm", slots.joint),
+        ):
             slot = f"{attribute}[{key!r}]"
             if isinstance(earlier, dict) and slot in earlier.get("slots", ()) and slot not in written:
                 getattr(part, attribute).pop(key, None)

@@ -9,16 +9,17 @@ from numpy.typing import ArrayLike
 
 from .._anndata.cells import Cells, Data, Design, Keys, lookup
 from .._anndata.results import Slots, write
-from .._anndata.space import Space
+from .._anndata.space import Representation, Space
 from ..ot._checks import require_choice
 from ..ot._solve import Rho
 from ..ot._types import Array, Metric
-from ..steps import BarycentricProjection, Batches, HubTransport, Transport
+from ..steps import BarycentricProjection, Batches, Gromov, HubTransport, Transport
+from ..steps._gromov import GROMOV_PRESETS
 from ..steps._matching import MatchingLike, as_matching
 from ..steps._transport import PRESETS
 from ._base import Correction, LastStep
 
-_SOLVER_OPTIONS = ("epsilon", "rho", "mass", "metric", "cost")
+_SOLVER_OPTIONS = ("epsilon", "rho", "mass", "metric", "cost", "alpha")
 _MOST_ATLAS_CELLS = 100_000
 
 
@@ -39,15 +40,23 @@ class TransportCorrection(Correction):
     epsilon: float | None = None
     rho: Rho = None
     mass: float | None = None
+    alpha: float | None = None
     _atlas: tuple[Space, Array] | None = field(default=None, init=False, repr=False, compare=False)
 
     def last_step(self) -> LastStep:
         """The two-stage correction, or a matching followed by barycentric projection."""
         given = {name: getattr(self, name) for name in _SOLVER_OPTIONS if getattr(self, name) is not None}
         if isinstance(self.matching, str):
-            require_choice(self.matching, ("hubs", *PRESETS), "matching")
+            require_choice(self.matching, ("hubs", *PRESETS, *GROMOV_PRESETS), "matching")
         if self.cost is not None and (not isinstance(self.cost, Mapping) or self.reference is None):
             raise TypeError("cost must be a dict from each batch to its cells × the reference's, with reference= set.")
+        if isinstance(self.matching, str) and self.matching in GROMOV_PRESETS:
+            if unused := [name for name in given if name in ("mass", "metric")]:
+                raise ValueError(f"{', '.join(unused)} cannot be set with matching={self.matching!r}.")
+            options = GROMOV_PRESETS[self.matching] | given
+            return BarycentricProjection(Gromov(**options, rng=self.rng, device=self.device))
+        if "alpha" in given:
+            raise ValueError("alpha can only be set with matching='fgw'.")
         if isinstance(self.matching, str) and self.matching in PRESETS:
             return BarycentricProjection(Transport(**PRESETS[self.matching] | given, device=self.device))
         if given:
@@ -111,10 +120,14 @@ class TransportCorrection(Correction):
             for name in (design.names[code] for code in present):
                 spaces[name], clouds[name] = space, points[design.rows[name] - own.start]
         batches = replace(Batches.of(clouds, design.rows, design.labels, design.reference), shared_space=False)
+        if as_matching(step.matching).needs_shared_features:
+            # Each object's use_rep is its own space, so the shared one comes from the genes.
+            shared = self._representation if self.use_rep in (None, "X") else Representation(layer=self.layer)
+            batches = replace(batches, features=shared.fit(cells, design.codes)[1][batches.rows])
         return spaces[batches.names[batches.home()]], batches
 
     def _params(self, batch_key: Keys) -> dict[str, Any]:
-        preset = PRESETS.get(self.matching, {}) if isinstance(self.matching, str) else {}
+        preset = (PRESETS | GROMOV_PRESETS).get(self.matching, {}) if isinstance(self.matching, str) else {}
         return preset | super()._params(batch_key)
 
 

@@ -4,9 +4,10 @@ A matching couples two sets of cells. A last step turns `Batches` into an `Integ
 """
 
 from ._batches import Batches, Integration
+from ._gromov import Gromov
 from ._matching import Matching, Pair
 from ._projection import BarycentricProjection
 from ._transport import Transport
 from ._two_stage import HubTransport
 
-__all__ = ["BarycentricProjection", "Batches", "HubTransport", "Integration", "Matching", "Pair", "Transport"]
+__all__ = ["BarycentricProjection", "Batches", "Gromov", "HubTransport", "Integration", "Matching", "Pair", "Transport"]

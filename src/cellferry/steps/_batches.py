@@ -31,6 +31,8 @@ class Batches:
     """The batch that must not move."""
     shared_space: bool = True
     """Whether all batches have the same features."""
+    features: Array | None = None
+    """Where they do not, the cells' coordinates in any that they share."""
 
     def home(self) -> int:
         """The reference, or else the largest batch."""
@@ -45,7 +47,7 @@ class Batches:
         cls, clouds: dict[str, Array], rows: dict[str, Array], labels: Array | None = None, reference: str | None = None
     ) -> Self:
         """Order named batches, given each one's rows in the input; `labels` is in the input's order."""
-        keys = {name: np.einsum("id,d->i", x, np.sin(np.arange(1, x.shape[1] + 1))) for name, x in clouds.items()}
+        keys = {name: _order_keys(x) for name, x in clouds.items()}
         names = tuple(sorted(clouds, key=lambda name: keys[name].min()))
         orders = {name: np.argsort(keys[name], kind="stable") for name in names}
         ordered = np.concatenate([rows[name][orders[name]] for name in names])
@@ -111,6 +113,15 @@ class Integration:
     """What was chosen or measured along the way, as scalars."""
     carry: Callable[[Array], Array] | None = None
     """Applies the same correction to other values of the cells, such as a block of genes."""
+
+
+def canonical_order(points: Array) -> Array:
+    """An order of the points that depends only on their coordinates."""
+    return np.argsort(_order_keys(points), kind="stable")
+
+
+def _order_keys(points: Array) -> Array:
+    return np.einsum("id,d->i", points, np.sin(np.arange(1, points.shape[1] + 1)))
 
 
 def standardized(clouds: Sequence[Array]) -> tuple[Array, float]:

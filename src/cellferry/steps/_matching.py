@@ -28,6 +28,8 @@ class Pair:
     """The name of the batch in `x`."""
     ranks: tuple[Array, Array] | None = None
     """Where the cells of each side stand among their batch in the input, if each side is a whole batch."""
+    features: tuple[Array, Array] | None = None
+    """Where `x` and `y` are in different spaces, both sides' coordinates in any features that they share."""
 
     @classmethod
     def of(cls, batches: Batches, source: int, target: int) -> "Pair":
@@ -35,7 +37,8 @@ class Pair:
         known, own, other = batches.labels, batches.slices[source], batches.slices[target]
         labels = None if known is None else (known[own], known[other])
         ranks = batches.ranks(source), batches.ranks(target)
-        return cls(batches.clouds[source], batches.clouds[target], labels, batches.names[source], ranks)
+        features = None if batches.features is None else (batches.features[own], batches.features[other])
+        return cls(batches.clouds[source], batches.clouds[target], labels, batches.names[source], ranks, features)
 
     @property
     def bans(self) -> tuple[Ban, ...]:
@@ -50,6 +53,11 @@ class Matching(ABC):
     def needs_shared_space(self) -> bool:
         """Whether both sides must have the same features."""
         return True
+
+    @property
+    def needs_shared_features(self) -> bool:
+        """Whether, with each side in its own space, it also reads `Pair.features`."""
+        return False
 
     @abstractmethod
     def match(self, pair: Pair) -> Coupling:

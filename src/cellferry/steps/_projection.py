@@ -38,14 +38,16 @@ class BarycentricProjection:
                 warn(f"Batch {batches.names[batch]!r} has no match in the reference, so it was not moved.")
                 continue
             matched[target] = np.maximum(matched[target], matched_shares(received))
-            moves[batch] = coupling, _guides(batches.clouds[batch], shares >= _UNMATCHED_BELOW)
+            moves[batch] = coupling, guides_of(batches.clouds[batch], shares >= _UNMATCHED_BELOW)
             plan = coupling.to_sparse()
             kept = min(kept, plan.sum() / sent.sum())
             plan.data *= shares.sum() / sent.sum()
             blocks[batch] = sparse.csr_matrix((plan.data, plan.indices + target.start, plan.indptr), (len(sent), n))
 
         def project(parts: list[Array], shared: bool = True) -> Array:
-            moved = [_move(*moves[b], own, parts[home], shared) if b in moves else own for b, own in enumerate(parts)]
+            moved = [
+                projected(*moves[b], own, parts[home], shared) if b in moves else own for b, own in enumerate(parts)
+            ]
             if len({part.shape[1] for part in moved}) > 1:
                 raise ValueError("A batch with no match cannot be placed in the reference's features.")
             return np.concatenate(moved, dtype=parts[home].dtype)
@@ -59,7 +61,7 @@ class BarycentricProjection:
         )
 
 
-def _guides(cloud: Array, is_matched: Array) -> Array:
+def guides_of(cloud: Array, is_matched: Array) -> Array:
     """Each cell's nearest matched cell."""
     guides = np.arange(len(cloud))
     if not is_matched.all():
@@ -67,7 +69,8 @@ def _guides(cloud: Array, is_matched: Array) -> Array:
     return guides
 
 
-def _move(coupling: Coupling, guides: Array, own: Array, reference: Array, shared: bool) -> Array:
+def projected(coupling: Coupling, guides: Array, own: Array, reference: Array, shared: bool) -> Array:
+    """Each cell at the mean of its guide's matches; in a `shared` space it keeps its offset from that guide."""
     centre = reference.mean(0, dtype=float)
-    projected = centre + coupling.barycenters(reference - centre)[guides]
-    return projected + (own - own[guides]) if shared else projected
+    means = centre + coupling.barycenters(reference - centre)[guides]
+    return means + (own - own[guides]) if shared else means

@@ -52,18 +52,23 @@ class Transport(Matching):
     def _cost(self, pair: Pair) -> Cost:
         if self.cost is None:
             return PointCloud(pair.x, pair.y, self.metric)
-        if pair.ranks is None:
-            raise ValueError("A cost matrix relates a batch to the reference, so it needs TransportCorrection.")
-        matrices = {str(name): matrix for name, matrix in self.cost.items()}
-        if pair.source not in matrices:
-            raise KeyError(f"cost has no matrix for batch {pair.source!r}, only for {list(matrices)}.")
-        cost = MatrixCost(matrices[pair.source])
-        if cost.shape != (len(pair.x), len(pair.y)):
-            raise ValueError(
-                f"The cost of batch {pair.source!r} has shape {cost.shape}, but must be its {len(pair.x)} cells "
-                f"× the reference's {len(pair.y)}."
-            )
-        return cost.take(*pair.ranks)
+        return given_cost(self.cost, pair)
+
+
+def given_cost(costs: Mapping[str, ArrayLike], pair: Pair) -> Cost:
+    """The user's matrix for a batch, in the order of the pair."""
+    if pair.ranks is None:
+        raise ValueError("A cost matrix relates a batch to the reference, so it needs TransportCorrection.")
+    matrices = {str(name): matrix for name, matrix in costs.items()}
+    if pair.source not in matrices:
+        raise KeyError(f"cost has no matrix for batch {pair.source!r}, only for {list(matrices)}.")
+    cost = MatrixCost(matrices[pair.source])
+    if cost.shape != (len(pair.x), len(pair.y)):
+        raise ValueError(
+            f"The cost of batch {pair.source!r} has shape {cost.shape}, but must be its {len(pair.x)} cells "
+            f"× the reference's {len(pair.y)}."
+        )
+    return cost.take(*pair.ranks)
 
 
 def feasible_weights(source: Array, target: Array) -> tuple[Array, Array]:

@@ -31,6 +31,7 @@ def transport_correct(
     epsilon: float | None = None,
     rho: Rho = None,
     mass: float | None = None,
+    alpha: float | None = None,
     key_added: str | None = None,
     rng: Seed = TransportCorrection.rng,
     device: Device = TransportCorrection.device,
@@ -66,9 +67,12 @@ def transport_correct(
     matching
         "hubs" is the two-stage method. "exact", "entropic", "unbalanced" and "partial" are the textbook one:
         transport to the reference (or the largest batch), then barycentric projection. So is a matching from
-        `cellferry.steps`, or a function of two arrays that returns a coupling.
+        `cellferry.steps`, or a function of two arrays that returns a coupling. "gw" matches by the
+        batches' shapes alone, so separate AnnData objects need no shared genes; "fgw" adds those that they share.
     metric, epsilon, rho, mass
         For the textbook method, as in `cellferry.ot.solve`.
+    alpha
+        For "fgw", the weight of the shapes against the shared genes, as in `cellferry.ot.solve_gromov`.
     cost
         For the textbook method, in place of `metric`: a dict from each batch to a matrix of its cells ×
         the reference's. Separate AnnData objects then need no shared genes.

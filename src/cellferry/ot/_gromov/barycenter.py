@@ -99,7 +99,7 @@ def gromov_barycenter(
     ):
         if own.shape != (len(space), centre.shape[1]):
             raise ValueError(
-                f"{name} has {len(space)} points, so needs features of shape {(len(space), centre.shape[1])}, not {own.shape}."
+                f"{name} has {len(space)} points of {centre.shape[1]} features, but those have shape {own.shape}."
             )
     if size is not None:
         require_count(size, "size")
@@ -151,9 +151,7 @@ def gromov_barycenter(
     report.warn_if_short("The barycenter", "Raise max_iter or tol.")
     support = received * len(centre)
     if unsupported := np.count_nonzero(support < _UNSUPPORTED_BELOW * support.max()):
-        warn(
-            f"{unsupported} points of the barycenter receive next to no mass, so their features mean little. See `support`."
-        )
+        warn(f"{unsupported} points of the barycenter receive next to no mass and mean little. See `support`.")
     geometry = geometry.scaled(length) if learn_geometry else fixed
     return GromovBarycenter(centre, geometry, tuple(couplings), support, tuple(losses[1:]), report)
 

@@ -49,7 +49,7 @@ class Geometry(ABC):
 
     def size(self, weights: Array) -> float:
         """The weighted root mean square of D."""
-        return float(np.sqrt(max(weights @ self.apply_squared(weights), 0)) / weights.sum())
+        return float(np.sqrt(abs(weights @ self.apply_squared(weights))) / weights.sum())
 
 
 class FactoredGeometry(Geometry):

@@ -197,13 +197,8 @@ class GromovProblem:
 
     def stored(self, plan: Coupling) -> Coupling:
         """An entropic plan on a sparse support as a sparse matrix; any other as it is."""
-        if self.support is None or not isinstance(plan, EntropicCoupling):
-            return plan
-        cost, (log_a, log_b), (f, g) = plan.problem.cost, plan.problem.log_weights, plan.potentials
-        assert isinstance(cost, SparseCost)
-        i, j = self._pairs
-        logs = log_a[i] + log_b[j] + (f[i] + g[j] - cost.matrix.data) / plan.epsilon
-        return SparseCoupling(with_data(cost.matrix, np.exp(logs)))
+        is_implicit = self.support is not None and isinstance(plan, EntropicCoupling)
+        return SparseCoupling(plan.to_sparse()) if is_implicit else plan
 
     def _dense(self, plan: Coupling) -> Array:
         matrix = plan.to_dense().astype(self.dtype, copy=False)

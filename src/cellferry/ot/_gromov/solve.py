@@ -158,9 +158,7 @@ def pose_gromov(
         raise ValueError(f"alpha={alpha} weighs the geometries against shared features, so it needs features or cost.")
     cost = no_cost(shape) if cost is None else cost
     if cost.shape != shape:
-        raise ValueError(
-            f"The geometries have {shape[0]} and {shape[1]} points, but the features or cost have {cost.shape[0]} and {cost.shape[1]}."
-        )
+        raise ValueError(f"The geometries have {shape} points, but the features or cost have {cost.shape}.")
     base = pose(cost, a, b, epsilon=epsilon, rho=rho, scale=1.0, device=device, stepwise=True)
     p, q = base.a / base.a.sum(), base.b / base.b.sum()
     sizes, mean = [x.size(p), y.size(q)], cost.mean(p, q)

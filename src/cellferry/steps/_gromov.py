@@ -1,0 +1,152 @@
+"""Gromov-Wasserstein as a matching that tunes itself."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._log import info, warn
+from ..ot import Cost, Coupling, FactoredGeometry, GromovCoupling, LowRankCoupling, PointCloud
+from ..ot._checks import require_count, require_positive
+from ..ot._gromov.descent import Iterate, Method, descend
+from ..ot._gromov.problem import GromovProblem
+from ..ot._gromov.search import lend, lifted
+from ..ot._gromov.solve import ALPHA, MAX_ITER, finish, no_cost, pose_gromov
+from ..ot._solve import Rho
+from ..ot._threads import serial_blas
+from ..ot._types import Array, Device, Seed
+from ._hypotheses import AMBIGUOUS_BELOW, Hints, Hypothesis, best_hypothesis
+from ._matching import Matching, Pair
+from ._shapes import Shape
+from ._transport import given_cost
+
+GROMOV_PRESETS: dict[str, dict[str, Any]] = {"gw": {"alpha": 1.0}, "fgw": {"alpha": ALPHA}}
+_TUNED_ON = 3000
+_BLUNTEST, _SHARPEST, _BLUR_PER_MISFIT = 0.13, 0.004, 0.3
+_ROUGH = Method(tol=0.02, max_iter=10)
+_NO_FIT_ABOVE = 0.7
+
+
+@dataclass(frozen=True)
+class GromovMatch:
+    """A matching, and what was chosen and measured on the way to it."""
+
+    coupling: GromovCoupling
+    geometries: tuple[FactoredGeometry, FactoredGeometry]
+    weights: Array
+    """The mass that each source cell had to send."""
+    stability: Array
+    """For each source cell, from 0 if a matching that fits as well sends it elsewhere, to 1."""
+    details: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Gromov(Matching):
+    """Matches two sets of cells by their shapes, and with `alpha` below 1 by shared features or a `cost` too.
+
+    It tries `n_starts` matchings between small groups of cells, and refines the best with
+    `cellferry.ot.solve_gromov`, whose parameters the others are. Without `epsilon`, the blur follows the misfit.
+    """
+
+    alpha: float = 1.0
+    epsilon: float | None = None
+    rho: Rho = 1.0
+    cost: Mapping[str, ArrayLike] | None = field(default=None, repr=False)
+    n_starts: int = 64
+    tol: float = 5e-3
+    max_iter: int = MAX_ITER
+    rng: Seed = 0
+    device: Device = "cpu"
+
+    @property
+    def needs_shared_space(self) -> bool:
+        return False
+
+    @property
+    def needs_shared_features(self) -> bool:
+        return self.alpha < 1 and self.cost is None
+
+    def match(self, pair: Pair) -> Coupling:
+        return self.explain(pair).coupling
+
+    def explain(self, pair: Pair) -> GromovMatch:
+        """The matching, with its diagnostics."""
+        self._check()
+        rng, (cost, hints) = np.random.default_rng(self.rng), self._linear(pair)
+        with serial_blas():
+            shapes = Shape(pair.x, rng), Shape(pair.y, rng)
+            chosen = best_hypothesis(*shapes, hints, self.n_starts, rng)
+            x, y = (shape.plain_geometry() if chosen.rigid else shape.rank_geometry() for shape in shapes)
+            start = chosen.start()
+            a, b = (chosen.evened * masses + 1e-3 / len(masses) for masses in start.marginals)
+            options: dict[str, Any] = {"epsilon": self.epsilon or _BLUNTEST, "rho": self.rho, "device": self.device}
+            problem = pose_gromov(x, y, cost.banning(*pair.bans), self.alpha, a / a.sum(), b / b.sum(), **options)
+            problem, tuned = self._tune(problem, start, shapes)
+            coupling = finish(problem, descend(problem, tuned, Method(self.tol, self.max_iter)))
+        gap, moved = chosen.rival
+        details = {
+            "geometry": "distances" if chosen.rigid else "ranks",
+            "epsilon": problem.base.epsilon,
+            "distortion": chosen.fit,
+            "rival_gap": gap,
+            "ambiguous": gap < AMBIGUOUS_BELOW,
+            "converged": coupling.converged,
+        }
+        _report(chosen, details)
+        return GromovMatch(coupling, (x, y), problem.base.a, 1 - moved * 0.5 ** ((gap / AMBIGUOUS_BELOW) ** 2), details)
+
+    def _check(self) -> None:
+        require_count(self.n_starts, "n_starts")
+        require_count(self.max_iter, "max_iter")
+        require_positive(self.tol, "tol")
+        if self.epsilon is not None:
+            require_positive(self.epsilon, "epsilon")
+        if not 0 < self.alpha <= 1:
+            raise ValueError(f"alpha must be in (0, 1], not {self.alpha}. For 0, use a transport matching.")
+        if self.alpha == 1 and self.cost is not None:
+            raise ValueError("At alpha=1 only the shapes count, so cost would be ignored. Use matching='fgw'.")
+
+    def _linear(self, pair: Pair) -> tuple[Cost, Hints]:
+        hints = Hints(pair.labels, weight=(1 - self.alpha) / self.alpha)
+        if self.alpha == 1:
+            return no_cost((len(pair.x), len(pair.y))), hints
+        if self.cost is not None:
+            cost = given_cost(self.cost, pair)
+            matrix = cost.to_dense()
+            return cost, replace(
+                hints, matrix=np.minimum(matrix, 2 * np.abs(matrix).max(where=matrix < np.inf, initial=0))
+            )
+        cloud = PointCloud(*(pair.features or (pair.x, pair.y)))
+        return cloud, replace(hints, features=(cloud.x, cloud.y))
+
+    def _tune(
+        self, problem: GromovProblem, start: LowRankCoupling, shapes: tuple[Shape, Shape]
+    ) -> tuple[GromovProblem, Iterate]:
+        """Cool, on a sample if there are many cells, until the blur is in proportion to the misfit that remains."""
+        rows, columns = (shape.shuffled[:_TUNED_ON] for shape in shapes)
+        small = problem.take(rows, columns)
+        current = lend(small, LowRankCoupling(start.q[rows], start.r[columns], np.nan, start.convergence))
+        epsilon = max(self.epsilon or 0, _BLUNTEST)
+        while True:
+            end = descend(small.at(epsilon), current, _ROUGH)
+            current, mass = end.iterate, end.summary.mass
+            misfit = (end.history[-1].linear / mass + end.history[-1].quadratic / mass**2) / problem.unit
+            wanted = self.epsilon or max(_BLUR_PER_MISFIT * misfit, _SHARPEST)
+            if wanted > 0.9 * epsilon:
+                break
+            epsilon = max(wanted, epsilon / 2)
+        return problem.at(self.epsilon or epsilon), lend(problem, lifted(end, rows, columns, problem.base.cost.shape))
+
+
+def _report(chosen: Hypothesis, details: dict[str, Any]) -> None:
+    gap, moved = chosen.rival
+    info(f"matched by {details['geometry']} at epsilon {details['epsilon']:.2g}, with a distortion of {chosen.fit:.2f}")
+    if chosen.fit > _NO_FIT_ABOVE:
+        warn(f"The two shapes have little in common (distortion {chosen.fit:.2f}), so the matching may mean nothing.")
+    if details["ambiguous"]:
+        warn(
+            f"Two different matchings fit about equally well: one that is only {gap:.1%} worse sends "
+            f"{np.mean(moved > 0.25):.0%} of the cells elsewhere. Known labels or shared features would settle it."
+        )
