@@ -1,0 +1,236 @@
+"""Matching modalities that share few features or none."""
+
+import anndata as ad
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+from scipy.spatial.distance import cdist
+
+import cellferry as cf
+from helpers import same_share, state_of
+
+SCALENE = np.array([[0, 0], [12, 0], [-3, 19]])
+EQUILATERAL = 14 * np.array([[0, 0], [1, 0], [0.5, np.sqrt(0.75)]])
+pytestmark = pytest.mark.filterwarnings("ignore:.*Two different matchings")
+
+
+def modality(sizes, width, seed, centres=SCALENE, prefix="f"):
+    """Three types through a random linear assay."""
+    rng, kinds = np.random.default_rng(seed), np.repeat(np.arange(3), sizes)
+    cells = np.pad(centres, ((0, 0), (0, 8)))[kinds] + rng.normal(size=(len(kinds), 10))
+    values = cells @ np.linalg.qr(rng.normal(size=(width, 10)))[0].T + rng.normal(size=width)
+    obs = pd.DataFrame({"type": pd.Categorical(kinds.astype(str))}, index=[f"{seed}_{i}" for i in range(len(kinds))])
+    return ad.AnnData(values, obs=obs, var=pd.DataFrame(index=[f"{prefix}{width}_{j}" for j in range(width)]))
+
+
+def pair(own=(60, 60, 60), other=(50, 50, 50), seed=0, centres=SCALENE):
+    return modality(own, 12, 2 * seed, centres), modality(other, 15, 2 * seed + 1, centres)
+
+
+def worst_accuracy(source, target, key="X_translated", space=None):
+    nearest = cdist(source.obsm[key], target.X if space is None else target.obsm[space]).argmin(1)
+    right = target.obs["type"].to_numpy()[nearest] == source.obs["type"].to_numpy()
+    return pd.Series(right).groupby(source.obs["type"].to_numpy()).mean().min()
+
+
+@pytest.fixture(scope="module")
+def halves():
+    """Real cells, seen through two halves of their genes."""
+    adata = cf.datasets.kang()
+    condition = adata.obs["condition" if "condition" in adata.obs else "batch"]
+    adata = adata[condition == "control"][:900]
+    genes = np.random.default_rng(0).permutation(adata.n_vars)
+    return adata[:, genes[::2]].copy(), adata[:, genes[1::2]].copy()
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("sizes", [((100, 100, 100), (40, 40, 40)), ((240, 30, 30), (30, 30, 240))], ids=str)
+def test_types_match_whatever_their_numbers(sizes, seed):
+    source, target = pair(*sizes, seed)
+    cf.tl.translate(source, target, rng=seed)
+    assert worst_accuracy(source, target) > 0.95
+    assert not source.uns["translated"]["ambiguous"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_real_cells_find_their_lineage_from_other_genes_and_other_cells(halves, seed):
+    rows = np.random.default_rng(seed).permutation(900)
+    source, target = halves[0][rows[:500]].copy(), halves[1][rows[500:]].copy()
+    coupling = cf.Translation(rng=seed).fit(source, target).coupling_
+    myeloid = [part.obs["cell_type"].str.contains("Mono|DC").to_numpy() for part in (source, target)]
+    assert np.mean((coupling.barycenters(myeloid[1]) > 0.5) == myeloid[0]) > 0.93
+    assert source.obsm["X_translated"].shape == (500, 30)
+
+
+def test_the_missing_modality_is_imputed_and_both_share_an_embedding(halves):
+    source, target = (half.copy() for half in halves)
+    cf.tl.translate(source, target, impute=True, joint=True)
+    counts = target.X.toarray()
+    truth = np.log1p(counts / counts.sum(1, keepdims=True) * 1e4)
+    imputed, varying = source.obsm["translated_imputed"], np.argsort(-truth.var(0))[:20]
+    assert np.mean([np.corrcoef(imputed[:, g], truth[:, g])[0, 1] for g in varying]) > 0.5
+    assert imputed.mean() == pytest.approx(truth.mean(), rel=0.05)
+    joint = np.concatenate([part.obsm["X_translated_joint"] for part in (source, target)])
+    assert same_share(joint, np.repeat([0, 1], 900)).mean() < 0.7
+    assert cf.metrics.foscttm(joint[:900], joint[900:]) < 0.2
+    names = list(target.var_names[varying[:2]])
+    cf.tl.translate(source, target, impute=names)
+    np.testing.assert_allclose(source.obsm["translated_imputed"], imputed[:, varying[:2]], atol=1e-4)
+    assert list(source.uns["translated"]["imputed_features"]) == names
+    assert "X_translated_joint" not in source.obsm
+
+
+def test_a_symmetric_shape_is_reported_as_ambiguous():
+    source, target = pair(centres=EQUILATERAL)
+    with pytest.warns(UserWarning, match="Two different matchings fit about equally well"):
+        cf.tl.translate(source, target)
+    assert source.uns["translated"]["ambiguous"]
+    assert source.obs["translated_stability"].min() < 0.7
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("hint", ["labels", "features"])
+def test_a_hint_settles_a_symmetric_shape(hint, seed):
+    parts, rng = list(pair((90, 60, 30), (30, 60, 90), seed, EQUILATERAL)), np.random.default_rng(seed)
+    for side, part in enumerate(parts):
+        part.obs["known"] = part.obs["type"].where(np.arange(part.n_obs) % 15 == 0)
+        markers = (np.eye(3)[part.obs["type"].cat.codes] + 0.4 * rng.normal(size=(part.n_obs, 3))) * 0.1**side
+        parts[side] = ad.AnnData(markers, obs=part.obs, obsm={"own": part.X})
+        parts[side].var_names = [f"{'gp'[side]}{j}" for j in range(3)]
+    options = {"label_key": "known"} if hint == "labels" else {"shared": {f"g{j}": f"p{j}" for j in range(3)}}
+    cf.tl.translate(*parts, use_rep="own", **options)
+    assert worst_accuracy(*parts, space="own") > 0.9
+    assert not parts[0].uns["translated"]["ambiguous"]
+
+
+def test_a_labelled_type_that_the_target_lacks_is_flagged():
+    source, target = pair(other=(60, 60, 0))
+    cf.tl.translate(source, target, label_key="type")
+    assert np.isfinite(source.obsm["X_translated"]).all()
+    assert source.obs["translated_matched"][120:].max() == 0 < source.obs["translated_matched"][:120].median() - 0.5
+
+
+def test_the_form_of_the_input_changes_nothing(halves):
+    source, target = (half[:300].copy() for half in halves)
+    truth = cf.tl.translate(source, target, copy=True).obsm["X_translated"]
+    assert "X_translated" not in source.obsm
+    order, tolerance = np.random.default_rng(0).permutation(300), 0.02 * truth.std()
+    shuffled = cf.tl.translate(source[order], target[order[::-1]], copy=True)
+    np.testing.assert_allclose(shuffled.obsm["X_translated"], truth[order], atol=tolerance)
+    for convert in (lambda x: x.toarray().astype(int), sparse.csc_matrix):
+        view = ad.AnnData(convert(source.X))[:]
+        cf.tl.translate(view, ad.AnnData(convert(target.X)))
+        np.testing.assert_allclose(view.obsm["X_translated"], truth, atol=tolerance)
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1e6])
+def test_units_change_nothing(unit):
+    source, target = pair()
+    truth = cf.tl.translate(source, target, copy=True).obsm["X_translated"]
+    source.X, target.X = source.X * unit, target.X / unit
+    cf.tl.translate(source, target)
+    np.testing.assert_allclose(source.obsm["X_translated"] * unit, truth, atol=0.05)
+
+
+def test_cells_beyond_the_sample_are_matched_in_linear_memory(monkeypatch):
+    source, target = pair((2000, 1000, 500), (1000, 500, 250))
+    source.X = np.exp(source.X / 5)
+    monkeypatch.setattr(cf.settings, "memory_budget", 3500 * 1750)
+    cf.tl.translate(source, target)
+    assert source.uns["translated"]["geometry"] == "ranks"
+    assert worst_accuracy(source, target) > 0.9
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("values", [np.ones((20, 4)), np.arange(5.0)[:, None] / 3, np.eye(6)[np.arange(30) % 3] - 0.5])
+def test_degenerate_shapes_give_finite_results(values):
+    for source, target in ((ad.AnnData(values), pair()[1]), (pair()[0], ad.AnnData(values))):
+        cf.tl.translate(source, target, joint=True)
+        assert all(np.isfinite(result).all() for result in source.obsm.values())
+
+
+def test_the_result_survives_a_file_and_leaves_the_target_alone(tmp_path):
+    source, target = pair()
+    before, state = state_of(target), np.random.get_state()[1].copy()  # noqa: NPY002
+    cf.tl.translate(source, target, use_rep=("X", None), rho=(1, None), impute=True, key_added="X_other")
+    source.write_h5ad(tmp_path / "source.h5ad")
+    read = ad.read_h5ad(tmp_path / "source.h5ad")
+    assert np.array_equal(read.obsm["X_other"], source.obsm["X_other"])
+    assert read.uns["other"]["epsilon"] == source.uns["other"]["epsilon"] > 0
+    assert state_of(target) == before
+    assert np.array_equal(np.random.get_state()[1], state)  # noqa: NPY002
+
+
+def test_two_modalities_of_a_mudata():
+    mudata = pytest.importorskip("mudata")
+    mdata = mudata.MuData(dict(zip(("atac", "rna"), pair(), strict=True)))
+    copied = cf.tl.translate("atac", "rna", mdata=mdata, copy=True)
+    assert worst_accuracy(copied["atac"], copied["rna"]) > 0.95
+    assert "X_translated" not in mdata["atac"].obsm
+    with pytest.raises(KeyError, match="'protein' is not in mdata"):
+        cf.tl.translate("protein", "rna", mdata=mdata)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"shared": True}, "share no var_names"),
+        ({"shared": ["absent"]}, "lack 'absent'"),
+        ({"impute": ["absent"]}, "lack 'absent'"),
+        ({"alpha": 0.5}, "needs shared"),
+        ({"label_key": "absent"}, "not in obs"),
+        ({"use_rep": "X_translated"}, "overwrite"),
+        ({"use_rep": ("X",)}, "has two"),
+        ({"epsilon": 0}, "epsilon must be positive"),
+        ({"rho": -1}, "rho must be"),
+        ({"n_starts": 0}, "n_starts"),
+        ({"device": "tpu"}, "device"),
+    ],
+)
+def test_a_failed_call_is_explained_and_changes_nothing(options, message):
+    source, target = pair()
+    before = state_of(source), state_of(target)
+    with pytest.raises((KeyError, ValueError), match=message):
+        cf.tl.translate(source, target, joint=True, **options)
+    assert (state_of(source), state_of(target)) == before
+
+
+def test_an_unconverged_solve_warns(halves):
+    source, target = (half[:200].copy() for half in halves)
+    with pytest.warns(cf.ot.ConvergenceWarning, match="max_iter"):
+        cf.tl.translate(source, target, max_iter=1, tol=1e-6)
+    assert not source.uns["translated"]["converged"]
+
+
+def test_gw_projects_batches_of_different_features_into_the_reference():
+    batches = {name: modality((60, 50, 40), width, width) for name, width in (("a", 12), ("b", 15), ("c", 20))}
+    cf.TransportCorrection(matching="gw", reference="b").fit(batches)
+    np.testing.assert_allclose(batches["b"].obsm["X_transport"], batches["b"].X)
+    assert min(worst_accuracy(batches[name], batches["b"], "X_transport") for name in "ac") > 0.95
+
+
+@pytest.mark.parametrize("through", ["genes", "cost"])
+def test_fgw_uses_what_the_batches_share(through):
+    parts = []
+    for part in pair((90, 60, 30), (30, 60, 90), centres=EQUILATERAL):
+        markers = ad.AnnData(np.eye(3)[part.obs["type"].cat.codes] - 0.5, obs=part.obs)
+        parts.append(ad.concat([part, markers], axis=1, merge="same"))
+    options = {"cost": {0: cdist(parts[0].X[:, -3:], parts[1].X[:, -3:])}} if through == "cost" else {}
+    cf.tl.transport_correct(parts, matching="fgw", reference=1, **options)
+    assert worst_accuracy(*parts, "X_transport") > 0.95
+
+
+@pytest.mark.parametrize("matching", ["gw", "fgw"])
+def test_the_stored_coupling_of_one_anndata_is_the_one_that_was_used(matching):
+    adata = modality((120, 100, 80), 12, 0)
+    adata.obs["batch"] = np.tile(["a", "b"], 150)
+    cf.tl.transport_correct(adata, "batch", matching=matching, reference="b")
+    coupling = cf.get.coupling(adata, "transport", "a", "b")
+    np.testing.assert_allclose(coupling.barycenters(adata.X[1::2]), adata.obsm["X_transport"][::2], atol=0.01)
+
+
+@pytest.mark.parametrize("options", [{"matching": "gw", "mass": 0.5}, {"matching": "exact", "alpha": 0.5}])
+def test_options_of_another_matching_are_refused(options):
+    with pytest.raises(ValueError, match="be set with"):
+        cf.tl.transport_correct(list(pair()), **options)
