@@ -17,6 +17,7 @@ from ._sinkhorn import _precision, swept
 from ._types import Array
 
 _PROXIMITY = 0.1  # of the cost's scale
+_INEXACT = 0.02
 
 
 def proximal(
@@ -42,24 +43,26 @@ def proximal(
         v = g * goal / (pull + goal)
     trace: list[float] = []
     while len(trace) < max_iter and not (trace and trace[-1] <= tol):
-        epsilon = problem.epsilon or (goal if gain * goal >= 1 else 0.0)
-        kept, gain = pull / (pull + epsilon), (pull * gain + 1) / (pull + epsilon)
-        gain = gain if problem.epsilon else min(gain, 1 / goal)
-        current = replace(problem, cost=cost, epsilon=1 / gain)
+        # A proximal step that is far from solved gets more sweeps: moving on from it can oscillate for ever.
+        if method == "mm" or np.exp(columns - np.logaddexp.reduce(columns)) @ np.abs(correction) <= _INEXACT:
+            epsilon = problem.epsilon or (goal if gain * goal >= 1 else 0.0)
+            kept, gain = pull / (pull + epsilon), (pull * gain + 1) / (pull + epsilon)
+            gain, centre = gain if problem.epsilon else min(gain, 1 / goal), (kept * f, kept * (g + correction))
+            current, kernel = replace(problem, cost=cost, epsilon=1 / gain), cost.kernel(1 / gain, dtype, problem.device)
         if method == "mm":
             steps = [rho / (pull + epsilon) for rho in problem.rho]
-            f, g = kept * f - steps[0] * _excess(rows, log_a), kept * g - steps[1] * _excess(columns, log_b)
-            offset, rule = f, RowRule(log_a + f, 0.0)
+            offset, g = centre[0] - steps[0] * _excess(rows, log_a), centre[1] - steps[1] * _excess(columns, log_b)
+            rule = RowRule(log_a + offset, 0.0)
         else:
             steps = [1 / (1 + (pull + epsilon) / rho) for rho in problem.rho]
-            offset, g = (1 - steps[0]) * kept * f, kept * (g + correction) + v
+            offset, g = (1 - steps[0]) * centre[0], centre[1] + v
             rule = RowRule(log_a + offset, steps[0])
-        log_rows, change, log_sums = swept(current, cost.kernel(1 / gain, dtype, problem.device), g, rule)
+        log_rows, change, log_sums = swept(current, kernel, g, rule)
         f = offset + change
         rows, columns = log_a + f + log_rows, log_b + g + log_sums
-        # The proximal point's plan includes the update of the columns' scaling v, which follows the sweep.
-        correction = -steps[1] * (_excess(columns, log_b) - v) - v
-        v = v + correction
+        if method == "ibpp":  # its plan includes this update of the columns' scaling, which follows the sweep
+            correction = -steps[1] * (_excess(columns, log_b) - v) - v
+            v = v + correction
         trace.append(max(abs(gain * goal - 1), _imbalance(current, (f, g), (rows, columns))))
     report = Convergence(trace[-1] <= tol, len(trace), trace[-1], tol, tuple(trace))
     return EntropicCoupling(replace(problem, epsilon=1 / gain), (f, g), (rows, columns), dtype, report)

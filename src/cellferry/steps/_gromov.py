@@ -10,9 +10,10 @@ from numpy.typing import ArrayLike
 from .._log import info, warn
 from ..ot import Cost, Coupling, FactoredGeometry, GromovCoupling, LowRankCoupling, PointCloud
 from ..ot._checks import require_count, require_positive
+from ..ot._gromov.coupling import Lifted
 from ..ot._gromov.descent import Iterate, Method, descend
 from ..ot._gromov.problem import GromovProblem
-from ..ot._gromov.search import lend, lifted
+from ..ot._gromov.search import lend
 from ..ot._gromov.solve import ALPHA, MAX_ITER, finish, no_cost, pose_gromov
 from ..ot._solve import Rho
 from ..ot._threads import serial_blas
@@ -23,8 +24,10 @@ from ._shapes import Shape
 from ._transport import given_cost
 
 GROMOV_PRESETS: dict[str, dict[str, Any]] = {"gw": {"alpha": 1.0}, "fgw": {"alpha": ALPHA}}
+_CHANCE = 0.2
 _TUNED_ON = 3000
 _BLUNTEST, _SHARPEST, _BLUR_PER_MISFIT = 0.13, 0.004, 0.3
+_COOLING = 0.75
 _ROUGH = Method(tol=0.02, max_iter=10)
 _NO_FIT_ABOVE = 0.7
 
@@ -80,9 +83,9 @@ class Gromov(Matching):
             chosen = best_hypothesis(*shapes, hints, self.n_starts, rng)
             x, y = (shape.plain_geometry() if chosen.rigid else shape.rank_geometry() for shape in shapes)
             start = chosen.start()
-            a, b = (chosen.evened * masses + 1e-3 / len(masses) for masses in start.marginals)
+            a, b = (_weights(masses, chosen.evened) for masses in start.marginals)
             options: dict[str, Any] = {"epsilon": self.epsilon or _BLUNTEST, "rho": self.rho, "device": self.device}
-            problem = pose_gromov(x, y, cost.banning(*pair.bans), self.alpha, a / a.sum(), b / b.sum(), **options)
+            problem = pose_gromov(x, y, cost.banning(*pair.bans), self.alpha, a, b, **options)
             problem, tuned = self._tune(problem, start, shapes)
             coupling = finish(problem, descend(problem, tuned, Method(self.tol, self.max_iter)))
         gap, moved = chosen.rival
@@ -134,10 +137,17 @@ class Gromov(Matching):
             current, mass = end.iterate, end.summary.mass
             misfit = (end.history[-1].linear / mass + end.history[-1].quadratic / mass**2) / problem.unit
             wanted = self.epsilon or max(_BLUR_PER_MISFIT * misfit, _SHARPEST)
-            if wanted > 0.9 * epsilon:
+            if wanted > _COOLING * epsilon:
                 break
-            epsilon = max(wanted, epsilon / 2)
-        return problem.at(self.epsilon or epsilon), lend(problem, lifted(end, rows, columns, problem.base.cost.shape))
+            epsilon *= _COOLING  # fixed steps, so that rounding in the input cannot nudge the result
+        return problem.at(self.epsilon or epsilon), lend(problem, Lifted(end.plan, rows, columns, problem.base.cost.shape))
+
+
+def _weights(masses: Array, evened: bool) -> Array:
+    """The masses that the groups' matching gave the cells, less what chance alone would explain."""
+    logs = np.log(np.maximum(masses * len(masses), 1e-3))
+    weights = np.exp(logs if evened else logs - np.clip(logs, -_CHANCE, _CHANCE))
+    return weights / weights.sum()
 
 
 def _report(chosen: Hypothesis, details: dict[str, Any]) -> None:

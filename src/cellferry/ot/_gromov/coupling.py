@@ -1,10 +1,11 @@
-"""The result of a Gromov-Wasserstein solve."""
+"""The result of a Gromov-Wasserstein solve, and a coarse one as the start of a finer."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from functools import cached_property
 
+import numpy as np
 from scipy import sparse
 
 from .._coupling import Convergence, Coupling
@@ -76,3 +77,41 @@ class GromovCoupling(Coupling):
     def _heaviest(self, k: int) -> tuple[Array, Array]:
         columns, masses = self.plan._heaviest(k)
         return columns, self._total * masses
+
+
+class Lifted(Coupling):
+    """A plan between samples as one between all the points, of which the others get no mass."""
+
+    def __init__(self, plan: Coupling, rows: Array, columns: Array, shape: tuple[int, int]) -> None:
+        self._plan, self._rows, self._columns = plan, rows, columns
+        self.shape, self.convergence = shape, plan.convergence
+
+    @cached_property
+    def marginals(self) -> tuple[Array, Array]:
+        return self._padded(self._plan.marginals[0]), self.T._padded(self._plan.marginals[1])
+
+    @property
+    def cost(self) -> float:
+        return self._plan.cost
+
+    @cached_property
+    def T(self) -> Lifted:
+        return Lifted(self._plan.T, self._columns, self._rows, (self.shape[1], self.shape[0]))
+
+    def _barycenters(self, values: Array) -> Array:
+        return self._padded(self._plan._barycenters(values[self._columns]))
+
+    def _push(self, values: Array) -> Array:
+        return self.T._padded(self._plan._push(values[self._rows]))
+
+    def _dense(self) -> Array:
+        return self._padded(self.T._padded(self._plan._dense().T).T)
+
+    def _heaviest(self, k: int) -> tuple[Array, Array]:
+        columns, masses = self._plan._heaviest(k)
+        return self._padded(np.append(self._columns, -1)[columns], -1), self._padded(masses)
+
+    def _padded(self, values: Array, filler: int = 0) -> Array:
+        padded = np.full((self.shape[0], *values.shape[1:]), filler, values.dtype)
+        padded[self._rows] = values
+        return padded

@@ -11,8 +11,8 @@ from .._low_rank_coupling import LowRankCoupling
 from .._sinkhorn import sinkhorn
 from .._sparse_cost import with_data
 from .._threads import run_all
-from .._types import Array
-from .descent import Descent, Iterate, Method, descend, step
+from .coupling import Lifted
+from .descent import Iterate, Method, descend, step
 from .problem import GromovProblem
 
 _HOTTEST, _COOLING, _COLDEST = 0.5, 0.6, 0.005
@@ -71,14 +71,7 @@ def search(problem: GromovProblem, n_starts: int, rng: np.random.Generator, *, c
     best = min(run_all(lambda start: descend(easy, start, _ROUGH), starts), key=lambda end: end.history[-1].total)
     if not sampled:
         return Iterate(None, best.summary.scaled(1 / best.summary.mass))
-    return lend(problem, lifted(best, rows, columns, shape))
-
-
-def lifted(descent: Descent, rows: Array, columns: Array, shape: tuple[int, int]) -> SparseCoupling:
-    """A plan between samples as one between all points."""
-    dense = descent.plan.to_dense()
-    i, j = np.nonzero(dense > 0.01 * dense.mean())
-    return SparseCoupling(sparse.csr_matrix((dense[i, j], (rows[i], columns[j])), shape))
+    return lend(problem, Lifted(best.plan, rows, columns, shape))
 
 
 def restricted(problem: GromovProblem, start: Iterate, n_partners: int) -> GromovProblem:
