@@ -72,6 +72,7 @@ def test_zarr_in_place_with_options(capsys):
         ("absent.h5ad -o out.h5ad --batch-key batch", "does not exist"),
         ("notes.h5ad -o out.h5ad --batch-key batch", "cannot be read as AnnData"),
         ("in.h5ad -o out.h5ad --batch-key bach", "'bach' is not in obs"),
+        ("in.h5ad -o out.h5ad --batch-key batch --method embed --genes", "embed has no option genes"),
         ("in.h5ad -o out.csv --batch-key batch", "must end in"),
         ("in.h5ad -o nowhere/out.h5ad --batch-key batch", "folder"),
         ("in.h5ad -o thesis.zarr --batch-key batch", "will not be replaced"),
@@ -98,3 +99,16 @@ def test_a_failed_write_leaves_the_old_output(monkeypatch):
     assert main(["correct", "in.h5ad", "-o", "out.h5ad", "--batch-key", "batch"]) == 1
     assert Path("out.h5ad").read_text() == "old"
     assert files() == ["in.h5ad", "out.h5ad"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "function", "key", "options"),
+    [
+        ("mnn -k 7 --smoothing 1", "mnn_correct", "X_mnn", {"k": 7, "smoothing": 1}),
+        ("embed --n-components 3 --no-prealign", "embed_mnn", "X_embed_mnn", {"n_components": 3, "prealign": False}),
+    ],
+)
+def test_the_other_methods(arguments, function, key, options):
+    assert main(f"correct in.h5ad -o out.h5ad --batch-key batch --method {arguments}".split()) == 0
+    expected = getattr(cf.tl, function)(blobs(), "batch", copy=True, **options).obsm[key]
+    np.testing.assert_array_equal(ad.read_h5ad("out.h5ad").obsm[key], expected)

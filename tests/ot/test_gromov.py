@@ -3,6 +3,7 @@
 import numpy as np
 import ot
 import pytest
+from helpers import weights
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
@@ -12,7 +13,6 @@ from scipy.special import kl_div
 
 import cellferry as cf
 from cellferry.ot import ConvergenceWarning, PointCloud, SparseCost, solve_gromov
-from helpers import weights
 
 RAW = {"metric": "precomputed", "normalize": False}
 

@@ -3,13 +3,13 @@
 import numpy as np
 import ot
 import pytest
+from helpers import clouds, weights
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
 import cellferry as cf
 from cellferry.ot import ConvergenceWarning, solve, solve_gromov
-from helpers import clouds, weights
 
 CENTRES = np.array([[0.0], [9], [22]]) * np.ones(10) / np.sqrt(10) + np.eye(3, 10) * 5
 

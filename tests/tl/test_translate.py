@@ -4,11 +4,11 @@ import anndata as ad
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import same_share, state_of
 from scipy import sparse
 from scipy.spatial.distance import cdist
 
 import cellferry as cf
-from helpers import same_share, state_of
 
 SCALENE = np.array([[0, 0], [12, 0], [-3, 19]])
 EQUILATERAL = 14 * np.array([[0, 0], [1, 0], [0.5, np.sqrt(0.75)]])

@@ -95,9 +95,10 @@ def write(cells: Cells, slots: Slots, record: dict[str, Any], **entries: dict[st
         # What an earlier run wrote under this key would now pass for part of this one.
         for attribute, key in (
             ("layers", slots.name),
-            ("obsp", slots.coupling),
+            ("obsm", slots.start),
             ("obsm", slots.imputed),
             ("obsm", slots.joint),
+            ("obsp", slots.coupling),
         ):
             slot = f"{attribute}[{key!r}]"
             if isinstance(earlier, dict) and slot in earlier.get("slots", ()) and slot not in written:

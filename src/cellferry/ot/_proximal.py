@@ -45,10 +45,13 @@ def proximal(
     while len(trace) < max_iter and not (trace and trace[-1] <= tol):
         # A proximal step that is far from solved gets more sweeps: moving on from it can oscillate for ever.
         if method == "mm" or np.exp(columns - np.logaddexp.reduce(columns)) @ np.abs(correction) <= _INEXACT:
-            epsilon = problem.epsilon or (goal if gain * goal >= 1 else 0.0)
+            epsilon = problem.epsilon or (goal if gain * goal > 1 - 1e-9 else 0.0)
             kept, gain = pull / (pull + epsilon), (pull * gain + 1) / (pull + epsilon)
             gain, centre = gain if problem.epsilon else min(gain, 1 / goal), (kept * f, kept * (g + correction))
-            current, kernel = replace(problem, cost=cost, epsilon=1 / gain), cost.kernel(1 / gain, dtype, problem.device)
+            current, kernel = (
+                replace(problem, cost=cost, epsilon=1 / gain),
+                cost.kernel(1 / gain, dtype, problem.device),
+            )
         if method == "mm":
             steps = [rho / (pull + epsilon) for rho in problem.rho]
             offset, g = centre[0] - steps[0] * _excess(rows, log_a), centre[1] - steps[1] * _excess(columns, log_b)

@@ -208,6 +208,16 @@ def _entropic(problem: Problem, tol: float, max_iter: int | None, g: Array | Non
     require_count(max_iter, "max_iter")
     require_positive(tol, "tol")
     coupling = sinkhorn(problem, tol, max_iter, g)
+    require_partners(coupling)
+    coupling.convergence.warn_if_short(
+        "Sinkhorn", "Raise max_iter, epsilon or tol. If forbidden pairs put the marginals out of reach, pass rho."
+    )
+    return coupling
+
+
+def require_partners(coupling: EntropicCoupling) -> None:
+    """Refuse a plan in which a point that must move has nowhere to go."""
+    problem = coupling.problem
     for side, masses, weights, rho in zip(
         ("source", "target"), coupling.log_marginals, (problem.a, problem.b), problem.rho, strict=True
     ):
@@ -216,10 +226,6 @@ def _entropic(problem: Problem, tol: float, max_iter: int | None, g: Array | Non
             raise ValueError(
                 f"Every pair is forbidden to {stranded} {side} points. Give them no weight, or pass rho or mass."
             )
-    coupling.convergence.warn_if_short(
-        "Sinkhorn", "Raise max_iter, epsilon or tol. If forbidden pairs put the marginals out of reach, pass rho."
-    )
-    return coupling
 
 
 def _warm_start(init: EntropicCoupling | ArrayLike | None, problem: Problem) -> Array | None:

@@ -140,7 +140,9 @@ class Gromov(Matching):
             if wanted > _COOLING * epsilon:
                 break
             epsilon *= _COOLING  # fixed steps, so that rounding in the input cannot nudge the result
-        return problem.at(self.epsilon or epsilon), lend(problem, Lifted(end.plan, rows, columns, problem.base.cost.shape))
+        return problem.at(self.epsilon or epsilon), lend(
+            problem, Lifted(end.plan, rows, columns, problem.base.cost.shape)
+        )
 
 
 def _weights(masses: Array, evened: bool) -> Array:

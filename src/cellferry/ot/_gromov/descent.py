@@ -16,7 +16,7 @@ from .._low_rank_coupling import LowRankCoupling
 from .._problem import Problem
 from .._proximal import proximal
 from .._sinkhorn import sinkhorn
-from .._solve import _SIMPLEX_PIVOTS, _SINKHORN_ITERATIONS
+from .._solve import _SIMPLEX_PIVOTS, _SINKHORN_ITERATIONS, require_partners
 from .problem import GromovLoss, GromovProblem, Summary
 from .squared import solve_squared
 
@@ -24,6 +24,7 @@ Solver = Literal["sinkhorn", "mm", "ibpp"]
 _ROUGHEST = 0.03
 _LOW_RANK_STEPS = 20
 _SQUARED_STEPS = 20_000
+_PATIENCE = 20
 _LIGHTEST = 1e-6
 
 
@@ -69,7 +70,7 @@ class Descent(NamedTuple):
 def descend(problem: GromovProblem, start: Iterate, method: Method) -> Descent:
     """Alternate until a step moves at most `tol` of the mass, with its linear problem solved to `tol` too."""
     (plan, fixed), balanced = start, problem.base.is_balanced
-    exact, before, change, share = method.is_exact(problem), None, 1.0, 1.0
+    exact, before, change, share = method.is_exact(problem), None, float(plan is None), 1.0
     history, trace = [], []
     for _ in progress(range(method.max_iter), "Gromov-Wasserstein"):
         # Early linear problems are soon replaced, so they need only rough solutions.
@@ -86,7 +87,11 @@ def descend(problem: GromovProblem, start: Iterate, method: Method) -> Descent:
         trace.append(max(change if balanced else min(change, returned), new.convergence.residual))
         bound = problem.loss(summary if plan is None else fixed, summary)
         plan, before, fixed = new, fixed, summary if share == 1 else fixed.toward(summary, share)
-        if trace[-1] <= method.tol:
+        # A plan that stands still short of its marginals cannot reach them, however often it is solved again.
+        stalled = (
+            change <= method.tol and len(trace) > _PATIENCE and trace[-1] > 0.99 * trace[-_PATIENCE] > 0.9 * trace[-1]
+        )
+        if trace[-1] <= method.tol or (stalled and method.solver == "sinkhorn"):
             break
     converged = trace[-1] <= method.tol and not (exact and not new.converged)
     return Descent(
@@ -99,13 +104,14 @@ def step(problem: GromovProblem, current: Iterate, method: Method, tol: float) -
     (last, fixed), base = current, problem.base
     linear, shift = problem.around(fixed, penalized=last is not None)
     plan = _solve_linear(problem, linear, current, method, tol)
+    if isinstance(plan, EntropicCoupling):
+        require_partners(plan)
     mass = float(plan.marginals[0].sum())
     if not base.is_balanced:
         if not mass > 0 or np.sqrt(mass * fixed.mass) < _LIGHTEST:
             raise ValueError("The plan lost all its mass: leaving every point unmatched costs less. Raise rho.")
         # Only the product of the two masses matters to the quadratic terms, and the bound holds them equal.
-        factor = np.sqrt(fixed.mass / mass)
-        plan = _scaled(plan, factor)
+        plan = _scaled(plan, np.sqrt(fixed.mass / mass))
     summary = problem.summarize(problem.stored(plan))
     if isinstance(plan, EntropicCoupling):
         f, g = plan.potentials

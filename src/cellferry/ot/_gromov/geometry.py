@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from functools import cached_property
+from copy import copy
 from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import linalg
 from scipy.spatial.distance import cdist
 
 from ..._settings import settings
@@ -18,7 +19,7 @@ from .._threads import blocks, run_all
 from .._types import Array, Device
 
 GeometryMetric = Literal["sqeuclidean", "euclidean", "cosine", "correlation", "geodesic", "precomputed"]
-_SKETCH = 64
+_SKETCH_FROM, _ROUGH_RANK, _EXACT_RANK, _PROBES = 512, 30, 64, 6
 
 
 class Geometry(ABC):
@@ -46,6 +47,10 @@ class Geometry(ABC):
     @abstractmethod
     def to_dense(self) -> Array:
         """D as an array."""
+
+    def sketch(self) -> Geometry:
+        """A close copy that is quicker to apply, if there is one."""
+        return self
 
     def size(self, weights: Array) -> float:
         """The weighted root mean square of D."""
@@ -96,58 +101,91 @@ class MatrixGeometry(Geometry):
     """A given symmetric matrix."""
 
     def __init__(self, matrix: ArrayLike, name: str = "A geometry") -> None:
-        self.matrix = _symmetric(matrix, name)
+        self._matrix, self._factor = _symmetric(matrix, name), 1.0
+        self._derived: dict[str, Array] = {}  # shared with scaled copies
 
     def __len__(self) -> int:
-        return len(self.matrix)
+        return len(self._matrix)
 
     def apply(self, values: Array) -> Array:
-        matrix = self._single if values.dtype == np.float32 else self.matrix
-        out = np.empty((len(self), *values.shape[1:]), matrix.dtype)
-        parts = blocks(len(self), max(256, len(self) // 8 + 1))
-        run_all(lambda rows: np.matmul(matrix[rows], values, out=out[rows]), parts)
-        return out
+        if values.dtype == np.float32 and "single" not in self._derived:
+            self._derived["single"] = self._matrix.astype(np.float32)
+        product = matmul(self._derived["single"] if values.dtype == np.float32 else self._matrix, values)
+        product *= self._factor
+        return product
 
     def apply_squared(self, weights: Array) -> Array:
-        return self._squares @ weights
+        if "squares" not in self._derived:
+            self._derived["squares"] = np.square(self._matrix)
+        return self._factor**2 * (self._derived["squares"] @ weights)
 
     def take(self, points: Array) -> MatrixGeometry:
-        return self._unchecked(self.matrix[np.ix_(points, points)])
+        part = copy(self)
+        part._matrix, part._derived = self._matrix[np.ix_(points, points)], {}
+        return part
 
     def scaled(self, factor: float) -> MatrixGeometry:
-        return self._unchecked(self.matrix * factor)
+        other = copy(self)
+        other._factor *= float(factor)
+        return other
 
     def to_dense(self) -> Array:
-        return self.matrix.copy()
+        return self._matrix * self._factor
+
+    def sketch(self) -> Geometry:
+        if len(self) < _SKETCH_FROM:
+            return self
+        approximation, share = self._leading(_ROUGH_RANK, np.float32, rounds=2)
+        return approximation if share > 0.995 else self
 
     def factored_if_exact(self) -> Geometry:
         """The same matrix as factors, if its rank is low, as that of squared Euclidean distances is."""
-        if len(self) < 4 * _SKETCH:
+        if len(self) < 4 * _EXACT_RANK:
             return self
-        corner = self.matrix[:: len(self) // (2 * _SKETCH), :: len(self) // (2 * _SKETCH)]
-        spectrum = np.sort(np.abs(np.linalg.eigvalsh(corner)))
-        if spectrum[-_SKETCH] > 1e-6 * spectrum[-1]:
+        step = len(self) // (_EXACT_RANK + 8)
+        spectrum = np.sort(np.abs(np.linalg.eigvalsh(self._matrix[::step, ::step])))
+        if spectrum[-_EXACT_RANK] > 1e-6 * spectrum[-1]:
             return self
-        span = np.linalg.qr(self.apply(np.random.default_rng(0).normal(size=(len(self), _SKETCH))))[0]
-        values, axes = np.linalg.eigh(span.T @ self.apply(span))
-        kept = np.abs(values) > 1e-7 * np.abs(values).max()
-        if not values[kept] @ values[kept] > (1 - 1e-11) * np.einsum("ij,ij", self.matrix, self.matrix):
-            return self
-        return FactoredGeometry(span @ axes[:, kept] * np.sqrt(len(self)), np.diag(values[kept] / len(self)))
+        factored, share = self._leading(_EXACT_RANK, np.float64, rounds=1)
+        return factored if share > 1 - 1e-11 else self
 
-    @classmethod
-    def _unchecked(cls, matrix: Array) -> MatrixGeometry:
-        geometry = cls.__new__(cls)
-        geometry.matrix = matrix
-        return geometry
+    def _leading(self, rank: int, dtype: Any, rounds: int) -> tuple[Geometry, float]:
+        """The leading eigenvectors by random projection, and the share of the sum of squares that they hold."""
+        span = np.random.default_rng(0).standard_normal((len(self), rank), dtype)
+        for _ in range(rounds):
+            span = orthonormal(self.apply(span))
+        values, axes = np.linalg.eigh((span.T @ self.apply(span)).astype(float))
+        if not (kept := np.abs(values) > 1e-7 * np.abs(values).max()).any():
+            return self, 0.0
+        factored = FactoredGeometry(span @ axes[:, kept] * np.sqrt(len(self)), np.diag(values[kept] / len(self)))
+        return factored, float(values[kept] @ values[kept] / self.apply_squared(np.ones(len(self))).sum())
 
-    @cached_property
-    def _single(self) -> Array:
-        return self.matrix.astype(np.float32)
 
-    @cached_property
-    def _squares(self) -> Array:
-        return self.matrix**2
+def matmul(left: Array, right: Array) -> Array:
+    """left @ right on the package's own threads."""
+    out = np.empty((len(left), *right.shape[1:]), np.result_type(left, right))
+    run_all(lambda rows: np.matmul(left[rows], right, out=out[rows]), blocks(len(left), max(300, len(left) // 8 + 1)))
+    return out
+
+
+def orthonormal(columns: Array) -> Array:
+    """A basis of their span."""
+    return linalg.qr(columns, mode="economic", check_finite=False)[0]
+
+
+def carried(x: Geometry, plan: Array, y: Geometry, error: float) -> Array:
+    """Dx P Dy, to a root mean square `error`.
+
+    Three smoothing operators in a row leave little but a few directions, which random projections find at a
+    fraction of the price. Further projections measure what they miss, and if it is too much the product is exact.
+    """
+    if min(plan.shape) >= _SKETCH_FROM:
+        probes = np.random.default_rng(0).standard_normal((len(y), _EXACT_RANK), plan.dtype)
+        images = x.apply(matmul(plan, y.apply(probes)))
+        span, spare = orthonormal(images[:, :-_PROBES]), images[:, -_PROBES:]
+        if np.sum((spare - span @ (span.T @ spare)) ** 2, dtype=float) <= error**2 * plan.size * _PROBES:
+            return matmul(span, y.apply(matmul(plan.T, x.apply(span))).T)
+    return x.apply(y.apply(plan.T).T)
 
 
 def as_geometry(values: ArrayLike | Geometry, metric: GeometryMetric, name: str, device: Device = "cpu") -> Geometry:

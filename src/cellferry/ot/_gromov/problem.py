@@ -17,7 +17,7 @@ from .._entropic import EntropicCoupling
 from .._problem import Problem
 from .._sparse_cost import SparseCost, with_data
 from .._types import Array
-from .geometry import FactoredGeometry, Geometry
+from .geometry import FactoredGeometry, Geometry, carried
 
 Divergence = Literal["kl", "l2"]
 Regularization = Literal["joint", "independent"]
@@ -95,6 +95,8 @@ class GromovProblem:
     support: sparse.csr_matrix | None = None
     """If only some pairs may carry mass, their costs."""
     dtype: Any = np.float32
+    slack: float = 0.0
+    """An error in the linear costs that is too small to matter."""
 
     def at(self, epsilon: float) -> GromovProblem:
         """The same problem with another blur."""
@@ -124,7 +126,7 @@ class GromovProblem:
             image = self.y.apply(seen) @ core
         else:
             seen = self._dense(plan)
-            image = self.x.apply(self.y.apply(seen.T).T)
+            image = carried(self.x, seen, self.y, self.slack / (4 * self.quadratic_weight or 1))
         if on_factors:
             assert isinstance(cost, FactoredCost)
             products = np.einsum("id,id", cost.left, plan.pull(cost.right) if pulled is None else pulled)
@@ -202,7 +204,7 @@ class GromovProblem:
 
     def _dense(self, plan: Coupling) -> Array:
         matrix = plan.to_dense().astype(self.dtype, copy=False)
-        matrix *= matrix > 1e-25  # their products would be subnormal, and slow
+        np.maximum(matrix, 1e-25, out=matrix)  # smaller products would be subnormal, and slow
         return matrix
 
     def _linearized(self, fixed: Summary, shift: float) -> Cost:
@@ -262,8 +264,10 @@ class GromovProblem:
 
     @cached_property
     def _dense_cost(self) -> Array:
-        matrix = self.base.cost.to_dense()
-        return np.multiply(matrix, self.linear_weight, out=matrix, where=matrix < np.inf).astype(self.dtype)
+        cost, weight = self.base.cost, self.linear_weight
+        if not weight:
+            return np.where(cost.to_dense() < np.inf, 0, np.inf).astype(self.dtype)
+        return np.multiply(cost.to_dense(), weight, out=np.empty(cost.shape, self.dtype), casting="same_kind")
 
     @cached_property
     def _finite_cost(self) -> Array:

@@ -65,6 +65,9 @@ def search(problem: GromovProblem, n_starts: int, rng: np.random.Generator, *, c
         rows, columns = (np.sort(rng.permutation(np.flatnonzero(w))[:_SAMPLE]) for w in (base.a, base.b))
         easy = easy.take(rows, columns)
     starts = [anneal(easy, independent(easy))]
+    # A symmetric shape gives the annealing no reason to leave the independent plan.
+    if easy.quadratic_weight * starts[0].summary.distortion(starts[0].summary) > 0.99:
+        n_starts = max(n_starts, 4)
     if n_starts == 1 and not sampled:
         return starts[0]
     starts += [independent(easy), *(anchored(easy, rng) for _ in range(n_starts - 2))][: n_starts - 1]
@@ -72,6 +75,22 @@ def search(problem: GromovProblem, n_starts: int, rng: np.random.Generator, *, c
     if not sampled:
         return Iterate(None, best.summary.scaled(1 / best.summary.mass))
     return lend(problem, Lifted(best.plan, rows, columns, shape))
+
+
+def approach(
+    problem: GromovProblem, method: Method, n_starts: int, rng: np.random.Generator, *, coarse: bool
+) -> Iterate:
+    """A start as near the end as cheap steps can get: on sketches of stored geometries, where those are close."""
+    if problem.support is not None or not problem.quadratic_weight:
+        return search(problem, n_starts, rng, coarse=coarse)
+    rough = replace(problem, x=problem.x.sketch(), y=problem.y.sketch(), divergence="kl")
+    if rough.x is problem.x and rough.y is problem.y:
+        return search(problem, n_starts, rng, coarse=coarse)
+    start = search(rough, n_starts, rng, coarse=coarse)
+    if coarse or problem.divergence != "kl" or not problem.base.epsilon:
+        return lend(problem, descend(rough.at(max(problem.base.epsilon, _COLDEST)), start, _ROUGH).plan)
+    end = descend(rough, start, replace(method, solver="sinkhorn", tol=max(2 * method.tol, 1e-3)))
+    return Iterate(end.plan, replace(problem.summarize(end.plan), sharpness=end.summary.sharpness))
 
 
 def restricted(problem: GromovProblem, start: Iterate, n_partners: int) -> GromovProblem:

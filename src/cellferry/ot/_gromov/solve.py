@@ -21,7 +21,7 @@ from .coupling import GromovCoupling
 from .descent import Descent, Method, Solver, descend
 from .geometry import Geometry, GeometryMetric, as_geometry
 from .problem import Divergence, GromovProblem, Regularization
-from .search import lend, restricted, search
+from .search import approach, lend, restricted
 
 EPSILON = 0.02
 ALPHA = 0.5
@@ -129,7 +129,7 @@ def solve_gromov(
             raise ValueError("n_partners chooses a sparse support, so it goes with neither rank nor a SparseCost.")
         if init is None:
             coarse = n_partners is not None or rank is not None
-            start = search(problem, n_starts, np.random.default_rng(rng), coarse=coarse)
+            start = approach(problem, method, n_starts, np.random.default_rng(rng), coarse=coarse)
         else:
             start = lend(problem, _as_plan(init, problem))
         if n_partners is not None:
@@ -221,7 +221,9 @@ def _with_method(
         raise ValueError("Sinkhorn needs epsilon > 0 where rho is set. Use solver='ibpp' or 'mm'.")
     solver = solver or ("mm" if divergence == "l2" else "ibpp" if needs_steps else "sinkhorn")
     dtype = _precision(replace(base, epsilon=base.epsilon or _SHARPEST_FOR_FLOAT32), method.tol)
-    problem = replace(problem, divergence=divergence, regularization=regularization, dtype=dtype)
+    problem = replace(
+        problem, divergence=divergence, regularization=regularization, dtype=dtype, slack=method.tol * base.epsilon
+    )
     return problem, replace(method, solver=solver)
 
 
