@@ -7,8 +7,8 @@
     python benchmarks/gromov.py moscot --data FOLDER
     python benchmarks/gromov.py accuracy --data FOLDER
 
-Every plan is scored by the same float64 code. A time is that of a second call, so it leaves out compilation,
-unless the line says otherwise. FOLDER holds the .h5ad files named below.
+Every plan is scored by the same float64 code. A time is the best of three calls, so it leaves out compilation;
+slow runs and those marked as first calls are timed once. FOLDER holds the .h5ad files named below.
 """
 
 import argparse
@@ -37,11 +37,13 @@ def modalities(n, m, seed=0):
     return x, y, tuple(z[:, :5] + rng.normal(size=(len(z), 5)) for z in cells)
 
 
-def timed(job, repeat=2):
+def timed(job, repeat=3):
+    seconds = []
     for _ in range(repeat):
         start = time.perf_counter()
         result = job()
-    return time.perf_counter() - start, result
+        seconds.append(time.perf_counter() - start)
+    return min(seconds), result
 
 
 def loss(plan, dx, dy, epsilon, rho=None, cost=0.0, alpha=1.0):
@@ -101,7 +103,9 @@ def entropic(args):
 
 def fugw(args, defaults=False):
     from fugw.mappings import FUGW
+    from fugw.utils import console
 
+    console.quiet = True
     x, y, features = modalities(1000, 1200, args.seed)
     dx, dy = (d / d.max() for d in (cdist(z, z, args.metric or "euclidean") for z in (x, y)))
     features = tuple(f / np.sqrt(cdist(*features, "sqeuclidean").max()) for f in features)
@@ -113,20 +117,16 @@ def fugw(args, defaults=False):
         ours, plan = timed(lambda e=eps: cf.ot.solve_gromov(dx, dy, epsilon=2 * e / unit, rho=2 / unit, **problem))
         print(f"FUGW, 1000 × 1200, alpha 0.5, and in fugw's terms rho 1 and eps {eps}")
         report("cellferry", ours, loss(plan.to_dense(), dx, dy, 2 * eps, 2, cost, 0.5), ours)
-        stops = {"nits_bcd": 100, "tol_bcd": 1e-3}
-        runs = {
-            "sinkhorn": stops | {"tol_uot": 1e-2},
-            "mm": stops | {"tol_uot": 1e-4},
-            "ibpp": stops | {"tol_uot": 1e-4},
-        }
-        for solver, params in {"mm": {}}.items() if defaults else runs.items():
+        # Sinkhorn is by far the fastest of its solvers here, and these tolerances reach the same loss to four digits.
+        stops = {"nits_bcd": 100, "tol_bcd": 1e-3, "tol_uot": 1e-2}
+        for solver, params in [("mm", {}) if defaults else ("sinkhorn", stops)]:
 
             def job(solver=solver, params=params, eps=eps):
                 model = FUGW(alpha=0.5, rho=1, eps=eps)
                 given = (features[0].T, features[1].T, dx, dy)
                 return model.fit(*given, solver=solver, solver_params=params, device="cpu").pi.numpy()
 
-            seconds, dense = timed(job, 1)
+            seconds, dense = timed(job, 1 if defaults else 3)
             name = "fugw at its defaults" if defaults else f"fugw, {solver}"
             report(name, seconds, loss(dense, dx, dy, 2 * eps, 2, cost, 0.5), ours)
 

@@ -28,7 +28,7 @@ _CHANCE = 0.2
 _TUNED_ON = 3000
 _BLUNTEST, _SHARPEST, _BLUR_PER_MISFIT = 0.13, 0.004, 0.3
 _COOLING = 0.75
-_ROUGH = Method(tol=0.02, max_iter=10)
+_ROUGH = Method(tol=0.02, max_iter=10, max_inner_iter=100)
 _NO_FIT_ABOVE = 0.7
 
 

@@ -79,12 +79,14 @@ def descend(problem: GromovProblem, start: Iterate, method: Method) -> Descent:
         if exact and isinstance(plan, SparseCoupling):
             new, summary = _line_search(problem, plan, fixed, new, summary)
         change = problem.change(fixed, summary)
-        returned = np.inf if before is None else problem.change(before, summary)
-        # Two different plans can minimise the lower bound. A balanced problem asks for one, so it is damped.
-        if returned < change / 2 and balanced and not exact:
-            share = max(share / 2, 1 / 16)
+        # Two different plans can minimise the lower bound, so an unbalanced descent may end on either.
+        returned = np.inf if balanced or before is None else problem.change(before, summary)
+        if balanced and isinstance(plan, EntropicCoupling):
+            # Where the loss bends up, a full step overshoots; this one is safe by Pinsker's inequality.
+            cushion = plan.epsilon * change**2 + 1e-30
+            share = cushion / (cushion + 2 * max(problem.bend(fixed, summary), 0))
         history.append(problem.loss(summary, summary))
-        trace.append(max(change if balanced else min(change, returned), new.convergence.residual))
+        trace.append(max(min(change, returned), new.convergence.residual))
         bound = problem.loss(summary if plan is None else fixed, summary)
         plan, before, fixed = new, fixed, summary if share == 1 else fixed.toward(summary, share)
         # A plan that stands still short of its marginals cannot reach them, however often it is solved again.
@@ -138,10 +140,9 @@ def _solve_linear(problem: GromovProblem, linear: Problem, current: Iterate, met
     if method.is_exact(problem):
         return network_simplex(linear, limit or _SIMPLEX_PIVOTS)
     warm = last if isinstance(last, EntropicCoupling) else None
-    # A rough solve that is slow is cut short; the next one goes on from it.
-    limit = limit or int(min(_SINKHORN_ITERATIONS, max(50, _SINKHORN_ITERATIONS * method.tol / 10 / tol)))
+    limit = limit or _SINKHORN_ITERATIONS
     if method.solver != "sinkhorn":
-        return proximal(linear, method.solver, tol, method.max_inner_iter or _SINKHORN_ITERATIONS, method.tol, warm)
+        return proximal(linear, method.solver, tol, limit, method.tol, warm)
     return sinkhorn(linear, tol, limit, None if warm is None else warm.potentials[1])
 
 
@@ -150,8 +151,7 @@ def _line_search(
 ) -> tuple[Coupling, Summary]:
     """Frank-Wolfe's step. Along the segment to the new vertex the loss is a parabola."""
     slope = problem.price(fixed, summary) - problem.price(fixed, fixed)
-    bend = summary.distortion(summary) - 2 * fixed.distortion(summary) + fixed.distortion(fixed)
-    bend *= problem.quadratic_weight
+    bend = problem.bend(fixed, summary)
     share = min(max(-slope / (2 * bend), 0), 1) if bend > 0 else float(slope + bend < -1e-12)
     if share == 1:
         return vertex, summary

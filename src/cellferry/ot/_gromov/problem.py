@@ -90,6 +90,8 @@ class GromovProblem:
     quadratic_weight: float
     unit: float = 1.0
     """The mean cost in the units that the user sees."""
+    total: float = 1.0
+    """What the plan is scaled by at the end."""
     divergence: Divergence = "kl"
     regularization: Regularization = "joint"
     support: sparse.csr_matrix | None = None
@@ -147,6 +149,11 @@ class GromovProblem:
         if self._side is None:
             return moved / new.mass
         return moved / ((new.columns if self._side == "y" else new.rows) @ np.abs(self._factors[0]).sum(1) or 1)
+
+    def bend(self, old: Summary, new: Summary) -> float:
+        """The loss's curvature from one plan to the other. It is never positive for Euclidean geometries."""
+        gap = Summary(*(getattr(new, part.name) - getattr(old, part.name) for part in fields(old)))
+        return self.quadratic_weight * gap.distortion(gap)
 
     def price(self, fixed: Summary, plan: Summary) -> float:
         """⟨K, P⟩ for the linear cost K around `fixed`, less the part that all pairs share."""

@@ -5,19 +5,19 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse
 
+from ..._log import progress
 from ..._settings import settings
 from .._coupling import Convergence, Coupling, SparseCoupling
 from .._low_rank_coupling import LowRankCoupling
 from .._sinkhorn import sinkhorn
 from .._sparse_cost import with_data
-from .._threads import run_all
 from .coupling import Lifted
 from .descent import Iterate, Method, descend, step
 from .problem import GromovProblem
 
 _HOTTEST, _COOLING, _COLDEST = 0.5, 0.6, 0.005
-_ROUGH = Method(tol=0.02, max_iter=30)
-_SAMPLE, _SAMPLE_ABOVE = 1500, 3000
+_ROUGH = Method(tol=0.02, max_iter=30, max_inner_iter=50)
+_SAMPLE = 2000
 
 
 def independent(problem: GromovProblem) -> Iterate:
@@ -26,11 +26,11 @@ def independent(problem: GromovProblem) -> Iterate:
     return lend(problem, LowRankCoupling((a / a.sum())[:, None], (b / b.sum())[:, None], np.nan, Convergence()))
 
 
-def anchored(problem: GromovProblem, rng: np.random.Generator) -> Iterate:
-    """A plan of one random pair: points then match by their distances to its two ends."""
+def anchored(problem: GromovProblem, count: int, rng: np.random.Generator) -> Iterate:
+    """A plan of a few random pairs: points then match by their distances to the two ends of each."""
     a, b = problem.base.a, problem.base.b
-    ends = [rng.choice(len(w), 1, p=w / w.sum()) for w in (a, b)]
-    return lend(problem, SparseCoupling(sparse.csr_matrix(([1.0], ends), (len(a), len(b)))))
+    ends = [rng.choice(len(w), count, p=w / w.sum()) for w in (a, b)]
+    return lend(problem, SparseCoupling(sparse.csr_matrix((np.ones(count), ends), (len(a), len(b)))))
 
 
 def lend(problem: GromovProblem, plan: Coupling) -> Iterate:
@@ -52,29 +52,25 @@ def anneal(problem: GromovProblem, start: Iterate) -> Iterate:
 def search(problem: GromovProblem, n_starts: int, rng: np.random.Generator, *, coarse: bool) -> Iterate:
     """The best of several rough descents: an annealed one, a plain one, and the rest from random pairs.
 
-    A large problem, and any that is to be solved `coarse` to fine, is searched on a sample.
+    A `coarse` search looks only at a sample of the points.
     """
     base, shape = problem.base, problem.base.cost.shape
     if not problem.quadratic_weight:
         return independent(problem)
     easy = replace(problem, divergence="kl").at(max(base.epsilon, _COLDEST))
-    sampled = (
-        problem.support is None and min(shape) > _SAMPLE // 3 and max(shape) > (_SAMPLE if coarse else _SAMPLE_ABOVE)
-    )
-    if sampled:
+    if sampled := coarse and max(shape) > _SAMPLE:
         rows, columns = (np.sort(rng.permutation(np.flatnonzero(w))[:_SAMPLE]) for w in (base.a, base.b))
         easy = easy.take(rows, columns)
     starts = [anneal(easy, independent(easy))]
     # A symmetric shape gives the annealing no reason to leave the independent plan.
     if easy.quadratic_weight * starts[0].summary.distortion(starts[0].summary) > 0.99:
-        n_starts = max(n_starts, 4)
+        n_starts = max(n_starts, 6)
     if n_starts == 1 and not sampled:
         return starts[0]
-    starts += [independent(easy), *(anchored(easy, rng) for _ in range(n_starts - 2))][: n_starts - 1]
-    best = min(run_all(lambda start: descend(easy, start, _ROUGH), starts), key=lambda end: end.history[-1].total)
-    if not sampled:
-        return Iterate(None, best.summary.scaled(1 / best.summary.mass))
-    return lend(problem, Lifted(best.plan, rows, columns, shape))
+    starts += [independent(easy), *(anchored(easy, 1 + (k + 2) % 4, rng) for k in range(n_starts - 2))][: n_starts - 1]
+    ends = (descend(easy, start, _ROUGH) for start in progress(starts, "Starts"))
+    best = min(ends, key=lambda end: end.history[-1].total)
+    return lend(problem, Lifted(best.plan, rows, columns, shape) if sampled else best.plan)
 
 
 def approach(

@@ -168,7 +168,9 @@ def pose_gromov(
     distortion = x.size(p) ** 2 + y.size(q) ** 2 - 2 * (p @ x.apply(p)) * (q @ y.apply(q))
     unit = linear * mean + quadratic * distortion * (distortion > 1e-12) or 1.0
     support = cost.matrix if isinstance(cost, SparseCost) else None
-    return GromovProblem(x, y, base, linear / unit, quadratic / unit, float(unit), support=support)
+    return GromovProblem(
+        x, y, replace(base, total=1.0), linear / unit, quadratic / unit, float(unit), base.total, support=support
+    )
 
 
 def no_cost(shape: tuple[int, int]) -> Cost:
@@ -178,7 +180,7 @@ def no_cost(shape: tuple[int, int]) -> Cost:
 
 def finish(problem: GromovProblem, descent: Descent) -> GromovCoupling:
     """The end of a descent as a coupling. Warns if it is not to be trusted."""
-    plan, base = problem.stored(descent.plan), problem.base
+    plan = problem.stored(descent.plan)
     inner = descent.plan.convergence
     remedy = "Raise max_iter, epsilon or tol."
     if not inner.converged and inner.residual > descent.convergence.tol:
@@ -194,7 +196,7 @@ def finish(problem: GromovProblem, descent: Descent) -> GromovCoupling:
         warn(
             "The plan fits no better than the independent one, so it matches nothing. Lower epsilon, or raise n_starts."
         )
-    return GromovCoupling(plan, descent.history, descent.bound, problem.unit, base.total, descent.convergence)
+    return GromovCoupling(plan, descent.history, descent.bound, problem.unit, problem.total, descent.convergence)
 
 
 def _with_method(
