@@ -12,6 +12,8 @@ slow runs and those marked as first calls are timed once. FOLDER holds the .h5ad
 """
 
 import argparse
+import contextlib
+import io
 import resource
 import time
 import warnings
@@ -103,9 +105,7 @@ def entropic(args):
 
 def fugw(args, defaults=False):
     from fugw.mappings import FUGW
-    from fugw.utils import console
 
-    console.quiet = True
     x, y, features = modalities(1000, 1200, args.seed)
     dx, dy = (d / d.max() for d in (cdist(z, z, args.metric or "euclidean") for z in (x, y)))
     features = tuple(f / np.sqrt(cdist(*features, "sqeuclidean").max()) for f in features)
@@ -124,7 +124,8 @@ def fugw(args, defaults=False):
             def job(solver=solver, params=params, eps=eps):
                 model = FUGW(alpha=0.5, rho=1, eps=eps)
                 given = (features[0].T, features[1].T, dx, dy)
-                return model.fit(*given, solver=solver, solver_params=params, device="cpu").pi.numpy()
+                with contextlib.redirect_stdout(io.StringIO()):
+                    return model.fit(*given, solver=solver, solver_params=params, device="cpu").pi.numpy()
 
             seconds, dense = timed(job, 1 if defaults else 3)
             name = "fugw at its defaults" if defaults else f"fugw, {solver}"
@@ -141,7 +142,9 @@ def large(args):
     options = {"all pairs": {}, "n_partners=20": {"n_partners": 20, "rho": 1.0}, "rank=50": {"rank": 50}}
     print(f"Fused GW, {n} × {n}: a rotated, noisy, shuffled copy with three noisy shared features (first calls)")
     for name, extra in options.items():
-        seconds, plan = timed(lambda e=extra: cf.ot.solve_gromov(x, y, features=(shared[:, :3], other), **e), 1)
+        seconds, plan = timed(
+            lambda e=extra: cf.ot.solve_gromov(x, y, features=(shared[:, :3], other), epsilon=0.005, **e), 1
+        )
         found = "" if "rank" in extra else f"{np.mean(plan.to_sparse(1).indices == truth):.2%} of pairs found, "
         error = np.sum((plan.barycenters(y) - y[truth]) ** 2) / np.sum((y - y.mean(0)) ** 2)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

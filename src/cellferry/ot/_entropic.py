@@ -84,6 +84,12 @@ class EntropicCoupling(Coupling):
         kernel = new.kernel(self.epsilon, self._dtype, self.problem.device)
         return by_columns(lambda block: kernel.average(self._log_v, block), values, self.shape[1], new.shape[0])
 
+    def rounded(self) -> Array:
+        """P as an array, in the precision that it was solved in."""
+        shares = self._kernel.shares(self._log_v)
+        shares *= self.marginals[0].astype(shares.dtype)[:, None]
+        return shares
+
     def _cloud(self) -> PointCloud:
         if not isinstance(self.problem.cost, PointCloud) or self.problem.cost.bans:
             raise ValueError("Only a coupling between point clouds, without labels, extends to new points.")

@@ -17,6 +17,7 @@ from .._problem import Problem
 from .._proximal import proximal
 from .._sinkhorn import sinkhorn
 from .._solve import _SIMPLEX_PIVOTS, _SINKHORN_ITERATIONS, require_partners
+from .._types import Array
 from .problem import GromovLoss, GromovProblem, Summary
 from .squared import solve_squared
 
@@ -49,6 +50,8 @@ class Iterate(NamedTuple):
     plan: Coupling | None
     """None for a start, which only lends its geometry."""
     summary: Summary
+    g: Array | None = None
+    """For a start, a guess at the targets' potential."""
 
 
 class Descent(NamedTuple):
@@ -69,13 +72,13 @@ class Descent(NamedTuple):
 
 def descend(problem: GromovProblem, start: Iterate, method: Method) -> Descent:
     """Alternate until a step moves at most `tol` of the mass, with its linear problem solved to `tol` too."""
-    (plan, fixed), balanced = start, problem.base.is_balanced
+    (plan, fixed, g), balanced = start, problem.base.is_balanced
     exact, before, change, share = method.is_exact(problem), None, float(plan is None), 1.0
     history, trace = [], []
     for _ in progress(range(method.max_iter), "Gromov-Wasserstein"):
         # Early linear problems are soon replaced, so they need only rough solutions.
         tol = float(np.clip(0.1 * change, method.tol / 2, max(_ROUGHEST, method.tol / 2)))
-        new, summary = step(problem, Iterate(plan, fixed), method, tol)
+        new, summary = step(problem, Iterate(plan, fixed, g), method, tol)
         if exact and isinstance(plan, SparseCoupling):
             new, summary = _line_search(problem, plan, fixed, new, summary)
         change = problem.change(fixed, summary)
@@ -103,7 +106,7 @@ def descend(problem: GromovProblem, start: Iterate, method: Method) -> Descent:
 
 def step(problem: GromovProblem, current: Iterate, method: Method, tol: float) -> tuple[Coupling, Summary]:
     """The best plan while the other is `current`."""
-    (last, fixed), base = current, problem.base
+    (last, fixed, _), base = current, problem.base
     linear, shift = problem.around(fixed, penalized=last is not None)
     plan = _solve_linear(problem, linear, current, method, tol)
     if isinstance(plan, EntropicCoupling):
@@ -143,7 +146,19 @@ def _solve_linear(problem: GromovProblem, linear: Problem, current: Iterate, met
     limit = limit or _SINKHORN_ITERATIONS
     if method.solver != "sinkhorn":
         return proximal(linear, method.solver, tol, limit, method.tol, warm)
-    return sinkhorn(linear, tol, limit, None if warm is None else warm.potentials[1])
+    g = current.g if warm is None else warm.potentials[1]
+    return sinkhorn(linear, tol, limit, None if g is None else _levelled(linear, g))
+
+
+def _levelled(problem: Problem, g: Array) -> Array:
+    """g plus the best constant (Séjourné et al. 2022). Each step shifts the cost, which Sinkhorn is slow to follow."""
+    if max(problem.rho) == np.inf:
+        return g
+    (log_a, log_b), (first, second), epsilon = problem.log_weights, problem.rho, problem.epsilon
+    log_rows = problem.cost.kernel(epsilon, device=problem.device).log_sums(log_b + g / epsilon, len(log_a))
+    sent = np.logaddexp.reduce(log_a + (1 - problem.damping[0]) * log_rows)
+    excess = np.logaddexp.reduce(log_b - g / second) - sent
+    return g + excess / (1 / (first + epsilon) + 1 / second) if np.isfinite(excess) else g
 
 
 def _line_search(

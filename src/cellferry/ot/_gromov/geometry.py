@@ -216,10 +216,11 @@ def _symmetric(values: Any, name: str) -> Array:
         raise ValueError(f"{name} must be a square matrix, but has shape {shape}.")
     _require_square(shape[0])
     matrix = np.ascontiguousarray(as_dense(values, name))
-    require_finite(matrix, name)
+    if not np.isfinite(size := np.abs([matrix.max(), matrix.min()]).max()):
+        require_finite(matrix, name)
     # Tiles, because reading a large matrix by columns is slow.
-    tiles = [(i, j) for i in blocks(len(matrix), 256) for j in blocks(i.stop, 256)]
+    tiles = [(i, j) for i in blocks(len(matrix), 128) for j in blocks(i.stop, 128)]
     gap = max(np.abs(matrix[i, j] - matrix[j, i].T).max() for i, j in tiles)
-    if gap > 1e-5 * max(matrix.max(), -matrix.min()):
+    if gap > 1e-5 * size:
         raise ValueError(f"{name} must be symmetric, but differs from its transpose by up to {gap:.3g}.")
     return matrix

@@ -16,6 +16,7 @@ from .._coupling import Coupling, SparseCoupling
 from .._entropic import EntropicCoupling
 from .._problem import Problem
 from .._sparse_cost import SparseCost, with_data
+from .._threads import blocks
 from .._types import Array
 from .geometry import FactoredGeometry, Geometry, carried
 
@@ -145,7 +146,12 @@ class GromovProblem:
 
     def change(self, old: Summary, new: Summary) -> float:
         """The share of the mass that moved, as far as the geometries can tell."""
-        moved = float(np.abs(new.seen - old.seen).sum(dtype=float))
+        moved = float(
+            sum(
+                np.abs(new.seen[rows] - old.seen[rows]).sum()
+                for rows in blocks(len(new.seen), 2**16 // new.seen.shape[1])
+            )
+        )
         if self._side is None:
             return moved / new.mass
         return moved / ((new.columns if self._side == "y" else new.rows) @ np.abs(self._factors[0]).sum(1) or 1)
@@ -210,7 +216,8 @@ class GromovProblem:
         return SparseCoupling(plan.to_sparse()) if is_implicit else plan
 
     def _dense(self, plan: Coupling) -> Array:
-        matrix = plan.to_dense().astype(self.dtype, copy=False)
+        matrix = plan.rounded() if isinstance(plan, EntropicCoupling) else plan.to_dense()
+        matrix = matrix.astype(self.dtype, copy=False)
         np.maximum(matrix, 1e-25, out=matrix)  # smaller products would be subnormal, and slow
         return matrix
 
@@ -274,6 +281,11 @@ class GromovProblem:
         cost, weight = self.base.cost, self.linear_weight
         if not weight:
             return np.where(cost.to_dense() < np.inf, 0, np.inf).astype(self.dtype)
+        if isinstance(cost, FactoredCost) and not cost.root:  # as one product, which is several times quicker
+            left = weight * np.column_stack([-cost.unit * cost.left, cost.rows, np.ones(cost.shape[0])])
+            right = np.column_stack([cost.right, np.ones(cost.shape[1]), cost.columns])
+            balance = np.sqrt((np.abs(left).max(0) + 1e-300) / (np.abs(right).max(0) + 1e-300)).clip(1e-30, 1e30)
+            return (left / balance).astype(self.dtype) @ (right * balance).astype(self.dtype).T
         return np.multiply(cost.to_dense(), weight, out=np.empty(cost.shape, self.dtype), casting="same_kind")
 
     @cached_property

@@ -8,6 +8,7 @@ from scipy import sparse
 from ..._log import progress
 from ..._settings import settings
 from .._coupling import Convergence, Coupling, SparseCoupling
+from .._entropic import EntropicCoupling
 from .._low_rank_coupling import LowRankCoupling
 from .._sinkhorn import sinkhorn
 from .._sparse_cost import with_data
@@ -44,9 +45,10 @@ def anneal(problem: GromovProblem, start: Iterate) -> Iterate:
     epsilon = _HOTTEST
     while epsilon > problem.base.epsilon:
         # The mass is settled later: under a large blur it says nothing of the final one.
-        plan, summary = step(problem.at(epsilon), Iterate(None, start.summary), _ROUGH, _ROUGH.tol)
-        start, epsilon = Iterate(plan, summary.scaled(1 / summary.mass)), epsilon * _COOLING
-    return Iterate(None, start.summary)
+        plan, summary = step(problem.at(epsilon), start, _ROUGH, _ROUGH.tol)
+        assert isinstance(plan, EntropicCoupling)
+        start, epsilon = Iterate(None, summary.scaled(1 / summary.mass), plan.potentials[1]), epsilon * _COOLING
+    return start
 
 
 def search(problem: GromovProblem, n_starts: int, rng: np.random.Generator, *, coarse: bool) -> Iterate:
@@ -85,7 +87,7 @@ def approach(
     start = search(rough, n_starts, rng, coarse=coarse)
     if coarse or problem.divergence != "kl" or not problem.base.epsilon:
         return lend(problem, descend(rough.at(max(problem.base.epsilon, _COLDEST)), start, _ROUGH).plan)
-    end = descend(rough, start, replace(method, solver="sinkhorn", tol=max(2 * method.tol, 1e-3)))
+    end = descend(rough, start, replace(method, solver="sinkhorn", tol=max(method.tol, 1e-3)))
     return Iterate(end.plan, replace(problem.summarize(end.plan), sharpness=end.summary.sharpness))
 
 

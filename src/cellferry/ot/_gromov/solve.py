@@ -165,7 +165,8 @@ def pose_gromov(
     largest = max(sizes) or 1.0
     x, y = (side.scaled(1 / (size or 1 if normalize else largest)) for side, size in zip((x, y), sizes, strict=True))
     linear, quadratic = ((1 - alpha) / (mean or 1), alpha) if normalize else (1 - alpha, alpha * largest**2)
-    distortion = x.size(p) ** 2 + y.size(q) ** 2 - 2 * (p @ x.apply(p)) * (q @ y.apply(q))
+    squares = sum(size > 0 for size in sizes) if normalize else sum((size / largest) ** 2 for size in sizes)
+    distortion = squares - 2 * (p @ x.apply(p)) * (q @ y.apply(q))
     unit = linear * mean + quadratic * distortion * (distortion > 1e-12) or 1.0
     support = cost.matrix if isinstance(cost, SparseCost) else None
     return GromovProblem(
