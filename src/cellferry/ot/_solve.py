@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from ._checks import as_marginals, require_count, require_finite, require_positive
 from ._costs import Cost, MatrixCost, PointCloud
 from ._coupling import Coupling
+from ._devices import require_device
 from ._entropic import EntropicCoupling
 from ._exact import network_simplex
 from ._low_rank import solve_low_rank
@@ -160,6 +161,7 @@ def pose(
 
     A `stepwise` solver multiplies its plan by small steps, and so can do without epsilon where rho is set.
     """
+    require_device(device)
     rhos = as_rhos(rho)
     if not 0 <= epsilon < np.inf:
         raise ValueError(f"epsilon must be finite and not negative, not {epsilon}.")
