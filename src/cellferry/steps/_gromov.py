@@ -57,7 +57,7 @@ class Gromov(Matching):
     epsilon: float | None = None
     rho: Rho = 1.0
     cost: Mapping[str, ArrayLike] | None = field(default=None, repr=False)
-    n_starts: int = 64
+    n_starts: int = 256
     tol: float = 5e-3
     max_iter: int = MAX_ITER
     rng: Seed = 0

@@ -111,7 +111,8 @@ def best_hypothesis(x: Shape, y: Shape, hints: Hints, n_starts: int, rng: np.ran
 
     def tried(groups: tuple[Groups, Groups], rigid: bool, starts: Array | None = None) -> Hypothesis:
         views, weights = (groups[0].views, groups[1].views), (groups[0].weights, groups[1].weights)
-        plans = random_starts(*weights, n_starts, rng) if starts is None else starts
+        # Where plain distances agree at all, the right matching has a wide basin.
+        plans = random_starts(*weights, 1 + n_starts // 4 if rigid else n_starts, rng) if starts is None else starts
         options: dict[str, Any] = {
             "epsilon": _RIGID_EPSILON if rigid else _EPSILON,
             "rho": _RHO,

@@ -10,7 +10,7 @@ from .._types import Array
 
 _STEPS, _BALANCED_STEPS, _SCALINGS = 24, 4, 8
 _WARM_FROM = 10
-_HOTTEST, _COOLING = 0.4, 0.8
+_HOTTEST, _COOLING = 0.15, 0.9  # a hotter start would herd the descents into a few basins
 _PAIRS_A_TASK = 75_000
 
 
