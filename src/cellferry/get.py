@@ -41,7 +41,8 @@ def coupling(adata: AnnData, key: str, source: Any, target: Any) -> Coupling:
         return coupling(adata, key, target, source).T
     rows, columns = design.rows[source], design.rows[target]
     if (kept := record.get("coupling_mass_kept", 1)) < 0.999:
-        if "cost" not in params and params["matching"] in PRESETS | GROMOV_PRESETS:
+        is_seeded = params["matching"] in GROMOV_PRESETS and isinstance(params.get("rng"), int | np.integer)
+        if "cost" not in params and (params["matching"] in PRESETS or is_seeded):
             return _solved_again(np.asarray(lookup(adata.obsm, slots.start, "obsm")), design, rows, columns, params)
         warn(f"The stored copy of this coupling holds as little as {kept:.0%} of its mass.")
     return SparseCoupling(graph[rows][:, columns].astype(float) / len(rows))
@@ -49,7 +50,6 @@ def coupling(adata: AnnData, key: str, source: Any, target: Any) -> Coupling:
 
 def _solved_again(points: Any, design: Design, rows: Any, columns: Any, params: dict[str, Any]) -> Coupling:
     options = {name: params[name] for name in ("epsilon", "rho", "mass", "metric", "alpha") if name in params}
-    seed = params["rng"] if isinstance(params.get("rng"), int | np.integer) else 0
-    matching = Gromov(**options, rng=seed) if "alpha" in options else Transport(**options)
+    matching = Gromov(**options, rng=params["rng"]) if params["matching"] in GROMOV_PRESETS else Transport(**options)
     labels = None if design.labels is None else (design.labels[rows], design.labels[columns])
     return matching.match(Pair(points[rows], points[columns], labels))

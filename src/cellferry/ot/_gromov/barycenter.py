@@ -74,7 +74,7 @@ def gromov_barycenter(
     tol, max_iter
         Stop when a round changes the mean loss by less than `tol` / 10 of the mean cost, or warn after `max_iter`.
     metric, rng, device, options
-        As in `solve_gromov`. With `normalize`, the units are those of the first round, so every round has one loss.
+        As in `solve_gromov`. Units are normalised once, and not anew in each round.
     """
     if not len(geometries) or len(geometries) != len(features) or len(sample_weights or features) != len(features):
         raise ValueError("geometries, features and any sample_weights must each have one entry for every sample.")
@@ -89,49 +89,30 @@ def gromov_barycenter(
         for s, (space, own) in enumerate(zip(spaces, sample_weights or [None] * len(spaces), strict=True))
     ]
     masses = [own / own.sum() for own in masses]
-    geometry, centre = (spaces[0], values[0]) if template is None else template
-    geometry, centre = as_geometry(geometry, metric, "The template", device), as_points(centre, "The template")
-    for name, space, own in zip(
-        ["The template", *(f"Sample {s}" for s in range(len(spaces)))],
-        [geometry, *spaces],
-        [centre, *values],
-        strict=True,
-    ):
-        if own.shape != (len(space), centre.shape[1]):
-            raise ValueError(
-                f"{name} has {len(space)} points of {centre.shape[1]} features, but those have shape {own.shape}."
-            )
+    for s, (space, own) in enumerate(zip(spaces, values, strict=True)):
+        _require_features(space, own, values[0].shape[1], f"Sample {s}")
+    fixed, centre = spaces[0], values[0]
+    if template is not None:
+        fixed, centre = as_geometry(template[0], metric, "The template", device), as_points(template[1], "The template")
+        _require_features(fixed, centre, values[0].shape[1], "The template")
     if size is not None:
         require_count(size, "size")
         if size > len(centre):
             raise ValueError(f"size is {size}, but the template has only {len(centre)} points.")
         kept = np.sort(generator.permutation(len(centre))[:size])
-        geometry, centre = geometry.take(kept), centre[kept]
-    length, spread = 1.0, 1.0
+        fixed, centre = fixed.take(kept), centre[kept]
+    geometry, length, spread = fixed, 1.0, 1.0
     if options.pop("normalize", True):
         sizes = np.array([space.size(own) or 1 for space, own in zip(spaces, masses, strict=True)])
         spaces, length = [space.scaled(1 / own) for space, own in zip(spaces, sizes, strict=True)], shares @ sizes
+        geometry = fixed.scaled(1 / (fixed.size(np.ones(len(fixed))) or 1))
         spread = np.sqrt(2 * np.concatenate(values).var(0).sum()) or 1.0
-    fixed, geometry = (
-        geometry,
-        geometry.scaled(1 / (geometry.size(np.ones(len(centre))) or 1)) if length != 1 else geometry,
-    )
+    options |= {"normalize": False, "tol": tol, "rng": generator, "device": device}
     couplings: list[Any] = [None] * len(spaces)
     losses, trace = [np.inf], []
     for _ in progress(range(max_iter), "Barycenter"):
         couplings = [
-            solve_gromov(
-                space,
-                geometry,
-                features=(own / spread, centre / spread),
-                a=a,
-                normalize=False,
-                init=last,
-                tol=tol,
-                rng=generator,
-                device=device,
-                **options,
-            )
+            solve_gromov(space, geometry, features=(own / spread, centre / spread), a=a, init=last, **options)
             for space, own, a, last in zip(spaces, values, masses, couplings, strict=True)
         ]
         with serial_blas():
@@ -141,19 +122,19 @@ def gromov_barycenter(
         trace.append(abs(losses[-2] - losses[-1]) / (shares @ [plan.mean_cost for plan in couplings]))
         if trace[-1] <= tol / 10:
             break
-    report = Convergence(
-        trace[-1] <= tol / 10 and all(plan.converged for plan in couplings),
-        len(trace),
-        trace[-1],
-        tol / 10,
-        tuple(trace),
-    )
+    converged = trace[-1] <= tol / 10 and all(plan.converged for plan in couplings)
+    report = Convergence(converged, len(trace), trace[-1], tol / 10, tuple(trace))
     report.warn_if_short("The barycenter", "Raise max_iter or tol.")
     support = received * len(centre)
     if unsupported := np.count_nonzero(support < _UNSUPPORTED_BELOW * support.max()):
         warn(f"{unsupported} points of the barycenter receive next to no mass and mean little. See `support`.")
     geometry = geometry.scaled(length) if learn_geometry else fixed
     return GromovBarycenter(centre, geometry, tuple(couplings), support, tuple(losses[1:]), report)
+
+
+def _require_features(space: Geometry, values: Array, width: int, name: str) -> None:
+    if values.shape != (len(space), width):
+        raise ValueError(f"{name} has {len(space)} points of {width} features, but those have shape {values.shape}.")
 
 
 def _mean_features(

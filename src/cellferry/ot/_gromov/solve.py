@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from ..._log import warn
 from .._checks import require_choice, require_count, require_positive
-from .._costs import Cost, FactoredCost, PointCloud
+from .._costs import Cost, FactoredCost
 from .._coupling import Coupling, SparseCoupling
 from .._low_rank import check_rank, warn_if_collapsed
 from .._low_rank_coupling import LowRankCoupling
@@ -22,6 +22,7 @@ from .descent import Descent, Method, Solver, descend
 from .geometry import Geometry, GeometryMetric, as_geometry
 from .problem import Divergence, GromovProblem, Regularization
 from .search import approach, lend, restricted
+from .squared import require_room
 
 EPSILON = 0.02
 ALPHA = 0.5
@@ -110,13 +111,8 @@ def solve_gromov(
     require_positive(tol, "tol")
     if features is not None and (cost is not None or len(features) != 2):
         raise TypeError("Pass either features, as a pair of arrays, or cost.")
-    linear = (
-        PointCloud(*features)
-        if features is not None
-        else None
-        if cost is None
-        else as_cost(None, None, "sqeuclidean", cost)
-    )
+    first, second = (None, None) if features is None else features
+    linear = None if features is None and cost is None else as_cost(first, second, "sqeuclidean", cost)
     with serial_blas():
         geometries = as_geometry(x, metric, "x", device), as_geometry(y, metric, "y", device)
         problem = pose_gromov(
@@ -127,6 +123,8 @@ def solve_gromov(
         )
         if n_partners is not None and (rank is not None or problem.support is not None):
             raise ValueError("n_partners chooses a sparse support, so it goes with neither rank nor a SparseCost.")
+        if divergence == "l2" and n_partners is None and problem.support is None:
+            require_room(problem.base.cost.shape)
         if init is None:
             coarse = n_partners is not None or rank is not None
             start = approach(problem, method, n_starts, np.random.default_rng(rng), coarse=coarse)

@@ -14,6 +14,11 @@ from .problem import Summary
 _FLOOR = 1e-8  # of a pair's independent mass: at zero it could never grow again
 
 
+def require_room(shape: tuple[int, int]) -> None:
+    """Refuse, before any work, a problem whose pairs cannot all be listed."""
+    settings.require_memory(64.0 * shape[0] * shape[1], "A dense plan for the L2 divergence", "Pass n_partners")
+
+
 def solve_squared(
     problem: Problem, fixed: Summary | None, joint: bool, tol: float, max_iter: int, start: SparseCoupling | None
 ) -> SparseCoupling:
@@ -31,7 +36,6 @@ def solve_squared(
         pairs = problem.cost.matrix.tocoo()
         i, j, costs = pairs.row, pairs.col, pairs.data
     else:
-        settings.require_memory(64.0 * len(a) * len(b), "A dense plan for the L2 divergence", "Pass n_partners")
         (i, j), costs = np.divmod(np.arange(len(a) * len(b)), len(b)), problem.cost.to_dense().ravel()
     gains = draw[0][i] + draw[1][j] + epsilon * overlap * a[i] * b[j] - costs
     alive = (gains > 0) & (a[i] > 0) & (b[j] > 0)
