@@ -139,12 +139,14 @@ def large(args):
     y, other = np.empty_like(x), np.empty((n, 3))
     y[truth] = x @ np.linalg.qr(rng.normal(size=(30, 30)))[0] + 0.1 * rng.normal(size=x.shape)
     other[truth] = shared[:, :3] + 0.3 * rng.normal(size=(n, 3))
-    options = {"all pairs": {}, "n_partners=20": {"n_partners": 20, "rho": 1.0}, "rank=50": {"rank": 50}}
+    options = {
+        "all pairs": {},
+        "n_partners=20": {"n_partners": 20, "rho": 1.0, "epsilon": 0.005},
+        "rank=50": {"rank": 50},
+    }
     print(f"Fused GW, {n} × {n}: a rotated, noisy, shuffled copy with three noisy shared features (first calls)")
     for name, extra in options.items():
-        seconds, plan = timed(
-            lambda e=extra: cf.ot.solve_gromov(x, y, features=(shared[:, :3], other), epsilon=0.005, **e), 1
-        )
+        seconds, plan = timed(lambda e=extra: cf.ot.solve_gromov(x, y, features=(shared[:, :3], other), **e), 1)
         found = "" if "rank" in extra else f"{np.mean(plan.to_sparse(1).indices == truth):.2%} of pairs found, "
         error = np.sum((plan.barycenters(y) - y[truth]) ** 2) / np.sum((y - y.mean(0)) ** 2)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

@@ -47,7 +47,9 @@ def anneal(problem: GromovProblem, start: Iterate) -> Iterate:
         # The mass is settled later: under a large blur it says nothing of the final one.
         plan, summary = step(problem.at(epsilon), start, _ROUGH, _ROUGH.tol)
         assert isinstance(plan, EntropicCoupling)
-        start, epsilon = Iterate(None, summary.scaled(1 / summary.mass), plan.potentials[1]), epsilon * _COOLING
+        # The cost changes so much that Sinkhorn's own guess is better, except at the level of an unbalanced potential.
+        g = None if problem.base.is_balanced else plan.potentials[1]
+        start, epsilon = Iterate(None, summary.scaled(1 / summary.mass), g), epsilon * _COOLING
     return start
 
 
