@@ -9,7 +9,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from .._anndata.cells import Cells, listed
+from .._anndata.cells import Cells, Design, listed
 from .._anndata.expression import Expression, shared_genes, unique_genes
 from .._anndata.results import Slots, require_writable, write
 from .._anndata.space import Representation
@@ -31,6 +31,7 @@ T = TypeVar("T")
 Either: TypeAlias = T | tuple[T, T]
 """One value for both modalities, or a tuple of the source's and the target's."""
 Names = bool | Sequence[str]
+_TOOL = "Translation"
 _FEWEST_CELLS = 5
 _JOINT_DIMS = 10
 
@@ -95,8 +96,15 @@ class Translation:
             own, other = joint_embedding(coupling, match.geometries[0].basis, match.geometries[1].basis, _JOINT_DIMS)
             obsm[slots.joint] = own
             record_of_target = {"params": self._params(), "n_obs": len(y)}
-            write(sides[1], Slots.of(slots.joint), record_of_target, obsm={slots.joint: other})
-        write(sides[0], slots, record, obsm=obsm, obs={key: values.astype(np.float32) for key, values in obs.items()})
+            write(sides[1], Slots.of(slots.joint), _TOOL, record_of_target, obsm={slots.joint: other})
+        write(
+            sides[0],
+            slots,
+            _TOOL,
+            record,
+            obsm=obsm,
+            obs={key: values.astype(np.float32) for key, values in obs.items()},
+        )
         self.coupling_ = coupling
         return self
 
@@ -111,7 +119,9 @@ class Translation:
         ]
 
     def _check(self, cells: Cells, slots: Slots, readers: list[Representation]) -> None:
-        require_writable(cells if self.joint else Cells.of(cells.parts[0]))
+        require_writable(Cells.of(cells.parts[0]), slots, _TOOL)
+        if self.joint:
+            require_writable(Cells.of(cells.parts[1]), Slots.of(slots.joint), _TOOL)
         if min(part.n_obs for part in cells.parts) < _FEWEST_CELLS:
             raise ValueError(f"Each modality needs at least {_FEWEST_CELLS} cells to have a shape.")
         written = [slots.joint] * self.joint
@@ -121,14 +131,11 @@ class Translation:
             raise ValueError("alpha weighs the shapes against shared features, so it needs shared=.")
 
     def _labels(self, cells: Cells) -> tuple[Array, Array] | None:
-        if self.label_key is None:
+        if (codes := Design.of(cells, None, self.label_key).labels) is None:
             return None
-        codes, names = cells.column(self.label_key)
         own, other = (codes[rows] for rows in cells.slices)
         if not np.any(np.intersect1d(own, other) >= 0):
-            raise ValueError(
-                f"The modalities have no value of obs[{self.label_key!r}] in common, among {listed(names)}."
-            )
+            raise ValueError(f"The modalities have no value of obs[{self.label_key!r}] in common.")
         return own, other
 
     def _shared_features(self, sides: list[Cells], readers: list[Representation]) -> tuple[Array, Array] | None:
