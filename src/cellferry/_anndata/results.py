@@ -49,6 +49,16 @@ class Slots:
         """In obsp."""
         return f"{self.name}_coupling"
 
+    @property
+    def imputed(self) -> str:
+        """In obsm: another modality's features."""
+        return f"{self.name}_imputed"
+
+    @property
+    def joint(self) -> str:
+        """In obsm: an embedding shared with another modality."""
+        return f"X_{self.name}_joint"
+
     def graph(self, adata: AnnData) -> Any:
         """The stored coupling, as a CSR matrix."""
         if self.coupling not in adata.obsp:
@@ -113,7 +123,13 @@ def write(cells: Cells, slots: Slots, tool: str, record: dict[str, Any], **entri
                 "slots": written,
             }
         # What an earlier run wrote under this key would now pass for part of this one.
-        for attribute, key in (("layers", slots.name), ("obsm", slots.start), ("obsp", slots.coupling)):
+        for attribute, key in (
+            ("layers", slots.name),
+            ("obsm", slots.start),
+            ("obsm", slots.imputed),
+            ("obsm", slots.joint),
+            ("obsp", slots.coupling),
+        ):
             slot = f"{attribute}[{key!r}]"
             if isinstance(earlier, dict) and slot in earlier.get("slots", ()) and slot not in written:
                 getattr(part, attribute).pop(key, None)

@@ -2,6 +2,7 @@
 
 from ._base import CustomCorrection
 from ._mnn import EmbedMNN, MNNCorrection
+from ._translation import Translation
 from ._transport import TransportCorrection
 
-__all__ = ["CustomCorrection", "EmbedMNN", "MNNCorrection", "TransportCorrection"]
+__all__ = ["CustomCorrection", "EmbedMNN", "MNNCorrection", "Translation", "TransportCorrection"]

@@ -3,8 +3,9 @@
 from typing import Any
 
 from ..ot._checks import require_choice
-from ..ot._types import Device
-from ..steps import BalancedNeighbors, MutualNeighbors, Transport
+from ..ot._types import Device, Seed
+from ..steps import BalancedNeighbors, Gromov, MutualNeighbors, Transport
+from ..steps._gromov import GROMOV_PRESETS
 from ..steps._matching import MatchingLike
 from ..steps._transport import PRESETS
 
@@ -12,15 +13,17 @@ NEIGHBOR_MATCHINGS = {"mnn": MutualNeighbors, "bbknn": BalancedNeighbors}
 
 
 def named_matching(
-    matching: str | MatchingLike, device: Device, also: tuple[str, ...] = (), **options: Any
+    matching: str | MatchingLike, device: Device, rng: Seed, also: tuple[str, ...] = (), **options: Any
 ) -> MatchingLike:
     """The matching that a name and the options given for it describe; any other is returned as it is."""
     given = {name: value for name, value in options.items() if value is not None}
     kind: Any = None
     if isinstance(matching, str):
-        require_choice(matching, (*also, *NEIGHBOR_MATCHINGS, *PRESETS), "matching")
-        kind = NEIGHBOR_MATCHINGS.get(matching, Transport)
+        require_choice(matching, (*also, *NEIGHBOR_MATCHINGS, *PRESETS, *GROMOV_PRESETS), "matching")
+        kind = NEIGHBOR_MATCHINGS.get(matching, Gromov if matching in GROMOV_PRESETS else Transport)
     refuse_options(matching, [name for name in given if not hasattr(kind, name)])
+    if kind is Gromov:
+        return Gromov(**GROMOV_PRESETS[str(matching)] | given, rng=rng, device=device)
     return kind(**PRESETS.get(matching, {}) | given, device=device) if isinstance(matching, str) else matching
 
 

@@ -28,7 +28,7 @@ class MNNCorrection(Correction):
 
     def last_step(self) -> LastStep:
         """The matching, followed by correction vectors."""
-        matching = named_matching(self.matching, self.device, k=self.k, metric=self.metric)
+        matching = named_matching(self.matching, self.device, self.rng, k=self.k, metric=self.metric)
         return CorrectionVectors(matching, self.n_neighbors, self.smoothing, self.prealign, self.rng, self.device)
 
 
@@ -56,7 +56,9 @@ class EmbedMNN(Pipeline):
         few, many = ("mnn", "bbknn") if self.matching == "auto" else (self.matching, self.matching)
         options = self.n_neighbors, self.layout, self.n_components, self.min_dist, self.prealign, self.rng, self.device
         steps = [
-            JointEmbedding(named_matching(name, self.device, also=("auto",), k=self.k, metric=self.metric), *options)
+            JointEmbedding(
+                named_matching(name, self.device, self.rng, also=("auto",), k=self.k, metric=self.metric), *options
+            )
             for name in (few, many)
         ]
         return lambda batches: steps[len(batches.sizes) > MOST_GROUPS](batches)

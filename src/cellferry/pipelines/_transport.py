@@ -10,16 +10,17 @@ from numpy.typing import ArrayLike
 from .._anndata.cells import Cells, Data, Design, Keys, lookup
 from .._anndata.expression import in_memory
 from .._anndata.results import Slots, require_writable, write
-from .._anndata.space import Space
+from .._anndata.space import Representation, Space
 from ..ot._solve import Rho
 from ..ot._types import Array, Metric
 from ..steps import BarycentricProjection, Batches, HubTransport
+from ..steps._gromov import GROMOV_PRESETS
 from ..steps._matching import MatchingLike, as_matching
 from ..steps._transport import PRESETS
 from ._base import Correction, LastStep
 from ._matchings import named_matching, refuse_options
 
-_SOLVER_OPTIONS = ("epsilon", "rho", "mass", "metric", "cost")
+_SOLVER_OPTIONS = ("epsilon", "rho", "mass", "metric", "cost", "alpha")
 _MOST_ATLAS_CELLS = 100_000
 
 
@@ -40,6 +41,7 @@ class TransportCorrection(Correction):
     epsilon: float | None = None
     rho: Rho = None
     mass: float | None = None
+    alpha: float | None = None
     _atlas: tuple[Space, Array] | None = field(default=None, init=False, repr=False, compare=False)
 
     def last_step(self) -> LastStep:
@@ -49,7 +51,9 @@ class TransportCorrection(Correction):
             raise TypeError("cost must be a dict from each batch to its cells × the reference's, with reference= set.")
         refuse_options(self.matching, [] if self.refine or self.matching == "hubs" else ["refine"])
         if self.matching != "hubs" and not isinstance(self.matching, HubTransport):
-            return BarycentricProjection(named_matching(self.matching, self.device, also=("hubs",), **options))
+            return BarycentricProjection(
+                named_matching(self.matching, self.device, self.rng, also=("hubs",), **options)
+            )
         refuse_options(self.matching, [name for name, value in options.items() if value is not None])
         if isinstance(self.matching, HubTransport):
             return self.matching
@@ -116,10 +120,14 @@ class TransportCorrection(Correction):
             for name in (design.names[code] for code in present):
                 spaces[name], clouds[name] = space, points[design.rows[name] - own.start]
         batches = replace(Batches.of(clouds, design.rows, design.labels, design.reference), shared_space=False)
+        if as_matching(step.matching).needs_shared_features:
+            # Each object's use_rep is its own space, so the shared one comes from the genes.
+            shared = self._representation if self.use_rep in (None, "X") else Representation(layer=self.layer)
+            batches = replace(batches, features=shared.fit(cells, design.codes)[1][batches.rows])
         return spaces[batches.names[batches.home()]], batches
 
     def _params(self, batch_key: Keys) -> dict[str, Any]:
-        preset = PRESETS.get(self.matching, {}) if isinstance(self.matching, str) else {}
+        preset = (PRESETS | GROMOV_PRESETS).get(self.matching, {}) if isinstance(self.matching, str) else {}
         return preset | super()._params(batch_key)
 
 

@@ -5,6 +5,7 @@ A matching couples two sets of cells. A last step turns `Batches` into an `Integ
 
 from ._batches import Batches, Integration
 from ._embedding import JointEmbedding
+from ._gromov import Gromov
 from ._matching import Matching, Pair
 from ._neighbor_matchings import BalancedNeighbors, MutualNeighbors
 from ._projection import BarycentricProjection
@@ -17,6 +18,7 @@ __all__ = [
     "BarycentricProjection",
     "Batches",
     "CorrectionVectors",
+    "Gromov",
     "HubTransport",
     "Integration",
     "JointEmbedding",
