@@ -21,17 +21,18 @@ def umap_layout(graph: sparse.csr_matrix, start: Array, min_dist: float, rng: np
 
     # Repulsion takes most of the time. With many cells, fewer and stronger pushes average out as well.
     pushes = 5 if len(start) <= 5000 else 2
+    epochs = int(np.clip(1e6 / len(start), 100, 800))  # few suffice, from a start that is already aligned
     a, b = find_ab_params(1.0, min_dist)
     return simplicial_set_embedding(
         data=start,
         graph=graph,
         n_components=start.shape[1],
-        initial_alpha=0.5,  # a gentler rate than UMAP's, so that rounding does not grow into another picture
+        initial_alpha=min(0.5, 200 / epochs),  # gentle, so that rounding does not grow into another picture
         a=a,
         b=b,
         gamma=5 / pushes,
         negative_sample_rate=pushes,
-        n_epochs=int(np.clip(1e6 / len(start), 100, 500)),  # few suffice, from a start that is already aligned
+        n_epochs=epochs,
         init=start,
         random_state=np.random.RandomState(rng.integers(2**31)),
         metric="euclidean",
