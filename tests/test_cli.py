@@ -112,3 +112,15 @@ def test_the_other_methods(arguments, function, key, options):
     assert main(f"correct in.h5ad -o out.h5ad --batch-key batch --method {arguments}".split()) == 0
     expected = getattr(cf.tl, function)(blobs(), "batch", copy=True, **options).obsm[key]
     np.testing.assert_array_equal(ad.read_h5ad("out.h5ad").obsm[key], expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*Two different matchings")
+@pytest.mark.parametrize(("arguments", "options"), [("gw", {}), ("fgw --alpha 0.3", {"alpha": 0.3})])
+def test_the_gromov_matchings(arguments, options):
+    assert main(f"correct in.h5ad -o out.h5ad --batch-key batch --reference b1 --matching {arguments}".split()) == 0
+    result, options = ad.read_h5ad("out.h5ad"), options | {"matching": arguments.split()[0], "reference": "b1"}
+    expected = cf.tl.transport_correct(blobs(), "batch", copy=True, **options)
+    np.testing.assert_array_equal(result.obsm["X_transport"], expected.obsm["X_transport"])
+    assert options.items() <= result.uns["transport"]["params"].items()
+    assert result.uns["transport"]["mixing_after"] > result.uns["transport"]["mixing_before"]
+    assert cf.get.coupling(result, "transport", "b0", "b1").marginals[0].all()

@@ -69,3 +69,21 @@ def test_bad_faces_and_large_tables_are_refused(small_budget):
         mesh_graph(np.eye(3), [[0, 1, 3]])
     with pytest.raises(cf.MemoryBudgetError, match="landmark_mds"):
         geodesic_cost(arc(np.arange(200)), arc(np.arange(200)))
+
+
+def test_unreachable_nodes_are_far_from_a_source_in_a_small_part():
+    graph = sparse.block_diag([neighbor_graph(np.arange(40.0)), neighbor_graph(np.arange(3.0) / 100)])
+    np.testing.assert_allclose(geodesic_distances(graph, [41]), geodesic_distances(graph)[[41]])
+
+
+def test_sources_may_be_a_mask():
+    graph = neighbor_graph(np.arange(40.0))
+    np.testing.assert_array_equal(geodesic_distances(graph, np.arange(40) > 37), geodesic_distances(graph, [38, 39]))
+
+
+def test_stray_nodes_do_not_use_up_the_landmarks():
+    points = np.random.default_rng(0).random((300, 2))
+    with pytest.warns(UserWarning, match="120 nodes"):
+        placed = landmark_mds(sparse.block_diag([sparse.csr_matrix((120, 120)), neighbor_graph(points)]))
+    assert np.isfinite(placed).all()
+    assert np.abs(cdist(placed[120:], placed[120:]) - cdist(points, points)).mean() < 0.05

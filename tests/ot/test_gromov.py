@@ -380,3 +380,17 @@ def test_a_barycenter_checks_its_samples_and_takes_a_size():
         cf.ot.gromov_barycenter(samples, [samples[0], samples[1][:, :2]])
     with pytest.warns(ConvergenceWarning, match="barycenter"):
         cf.ot.gromov_barycenter(samples, samples, max_iter=1)
+
+
+def test_a_barycenter_takes_the_weights_of_its_points_as_one_array():
+    samples = [mixture(30, seed=s) for s in range(2)]
+    given = cf.ot.gromov_barycenter(samples, samples, sample_weights=np.ones((2, 30)))
+    np.testing.assert_allclose(given.features, cf.ot.gromov_barycenter(samples, samples).features)
+
+
+def test_the_loop_gives_up_on_marginals_that_are_out_of_reach():
+    own, other = np.repeat(np.arange(3), [60, 45, 30]), np.repeat(np.arange(3), [30, 45, 60])
+    cost = np.where(own[:, None] == other, 1, np.inf)
+    with pytest.warns(ConvergenceWarning, match="out of reach"):
+        plan = solve_gromov(mixture(135), mixture(135, seed=1), cost=cost, max_iter=40, max_inner_iter=300)
+    assert len(plan.history) < 40

@@ -182,6 +182,9 @@ def test_two_modalities_of_a_mudata():
         ({"label_key": "absent"}, "not in obs"),
         ({"use_rep": "X_translated"}, "overwrite"),
         ({"use_rep": ("X",)}, "has two"),
+        ({"use_rep": ["X", "X"]}, "pass a tuple"),
+        ({"impute": None}, "True, False or names"),
+        ({"shared": None}, "True, False or names"),
         ({"epsilon": 0}, "epsilon must be positive"),
         ({"rho": -1}, "rho must be"),
         ({"n_starts": 0}, "n_starts"),
@@ -234,3 +237,41 @@ def test_the_stored_coupling_of_one_anndata_is_the_one_that_was_used(matching):
 def test_options_of_another_matching_are_refused(options):
     with pytest.raises(ValueError, match="be set with"):
         cf.tl.transport_correct(list(pair()), **options)
+
+
+def with_a_private_type(size):
+    """A fourth type, last in the source, that the target lacks."""
+    centres, parts = np.array([[0, 0, 0], [9, 0, 0], [0, 14, 0], [3, 3, 22]]), []
+    for seed, (sizes, width) in enumerate([((60, 45, 30, size), 8), ((60, 45, 30), 12)]):
+        rng, kinds = np.random.default_rng(seed), np.repeat(np.arange(len(sizes)), sizes)
+        cells = (centres[kinds] + rng.normal(size=(len(kinds), 3))) @ np.linalg.qr(rng.normal(size=(width, 3)))[0].T
+        parts.append(ad.AnnData(cells + 0.1 * rng.normal(size=cells.shape)))
+    return parts
+
+
+def test_a_rare_unlabelled_type_that_the_target_lacks_is_poorly_matched():
+    source, target = with_a_private_type(8)
+    cf.tl.translate(source, target)
+    matched = source.obs["translated_matched"].to_numpy()
+    assert matched[-8:].mean() < 0.5 < 0.8 < matched[:-8].mean()
+
+
+def test_a_private_type_that_bends_the_whole_shape_warns():
+    with pytest.warns(UserWarning, match="agree only roughly"):
+        cf.tl.translate(*with_a_private_type(25))
+
+
+@pytest.mark.parametrize("rho", [None, (None, 1)], ids=str)
+def test_without_rho_every_cell_has_the_same_mass(rho):
+    rows, columns = cf.Translation(rho=rho).fit(*pair((70, 60, 50), (40, 50, 60))).coupling_.marginals
+    for masses in (rows, columns) if rho is None else (rows,):
+        assert np.abs(masses - 1 / len(masses)).sum() < 0.01
+
+
+def test_labels_that_leave_no_room_are_refused_at_once():
+    source, target = pair((90, 60, 30), (30, 60, 90))
+    with pytest.raises(ValueError, match="33% of the cells have no place"):
+        cf.tl.translate(source, target, label_key="type", rho=None)
+    with pytest.raises(ValueError, match="no label in common"):
+        cf.tl.transport_correct([source[:90].copy(), target[30:].copy()], matching="gw", label_key="type")
+    cf.tl.translate(*pair(), label_key="type", rho=None)

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.sparse import csgraph
 
+from .._log import warn
 from .._settings import settings
 from ._checks import as_points, require_count, require_finite
 from ._costs import MatrixCost, PointCloud
@@ -57,12 +58,17 @@ def mesh_graph(vertices: ArrayLike, faces: ArrayLike) -> sparse.csr_matrix:
 def geodesic_distances(graph: Any, sources: ArrayLike | None = None) -> Array:
     """Shortest paths from `sources` (all nodes) to every node, along the edges of a sparse matrix of lengths.
 
-    Nodes with no path between them count as far apart as the farthest that have one.
+    Nodes with no path between them count as far apart as the farthest that have one; with `sources`, that is estimated.
     """
     graph = _as_graph(graph)
+    if sources is not None and (mask := np.asarray(sources)).dtype == bool:
+        if mask.shape != graph.shape[:1]:
+            raise ValueError(f"As a mask, sources must have {graph.shape[0]} entries, but has shape {mask.shape}.")
+        sources = np.flatnonzero(mask)
     n, count = graph.shape[0], graph.shape[0] if sources is None else np.size(sources)
     settings.require_memory(8.0 * count * n, f"A table of {count} × {n} paths", "Embed the graph with landmark_mds")
-    return _capped(csgraph.dijkstra(graph, indices=sources))
+    paths = csgraph.dijkstra(graph, indices=sources)
+    return _capped(paths, _diameter(graph) if sources is not None and np.isinf(paths).any() else 0)
 
 
 def geodesic_cost(x: ArrayLike, y: ArrayLike, *, n_neighbors: int = N_NEIGHBORS, device: Device = "cpu") -> MatrixCost:
@@ -85,9 +91,15 @@ def landmark_mds(graph: Any, *, n_dims: int = 10, n_landmarks: int = 100) -> Arr
     require_count(n_landmarks, "n_landmarks")
     n, count = graph.shape[0], min(n_landmarks, graph.shape[0])
     settings.require_memory(8.0 * count * n, f"A table of {count} × {n} paths", "Lower n_landmarks")
-    paths, landmarks, gaps = np.empty((count, n)), [], csgraph.dijkstra(graph, indices=0)
+    parts = csgraph.connected_components(graph, directed=False)[1]
+    sizes = np.bincount(parts)[parts]
+    # Stray nodes are the farthest of all, and would use up the landmarks.
+    eligible = sizes >= min(n / count, sizes.max())
+    if stray := np.count_nonzero(~eligible):
+        warn(f"{stray} nodes are in parts of the graph too small for a landmark, so their coordinates mean nothing.")
+    paths, landmarks, gaps = np.empty((count, n)), [], csgraph.dijkstra(graph, indices=eligible.argmax())
     for row in paths:
-        landmarks.append(int(gaps.argmax()))
+        landmarks.append(int(np.where(eligible, gaps, -1).argmax()))
         row[:] = csgraph.dijkstra(graph, indices=landmarks[-1])
         gaps = np.minimum(gaps, row) if len(landmarks) > 1 else row
     squares = _capped(paths) ** 2
@@ -118,5 +130,15 @@ def _as_graph(graph: Any) -> sparse.csr_matrix:
     return graph.maximum(graph.T)
 
 
-def _capped(paths: Array) -> Array:
-    return np.minimum(paths, paths.max(where=paths < np.inf, initial=0), out=paths)
+def _diameter(graph: sparse.csr_matrix) -> float:
+    """The longest path from the far end of any part, which is at least half the longest of all."""
+    parts = csgraph.connected_components(graph, directed=False)[1]
+    gaps = np.zeros(len(parts))
+    for _ in range(2):
+        order = np.argsort(-gaps)
+        gaps = csgraph.dijkstra(graph, indices=order[np.unique(parts[order], return_index=True)[1]], min_only=True)
+    return float(gaps.max())
+
+
+def _capped(paths: Array, least: float = 0) -> Array:
+    return np.minimum(paths, paths.max(where=paths < np.inf, initial=least), out=paths)

@@ -110,6 +110,8 @@ class Translation:
 
     def _representations(self) -> list[Representation]:
         given = [getattr(self, option.name) for option in fields(Representation)]
+        if any(isinstance(value, list) for value in (self.use_rep, self.layer, self.n_pcs)):
+            raise ValueError("To give each modality its own use_rep, layer or n_pcs, pass a tuple and not a list.")
         if any(isinstance(value, tuple) and len(value) != 2 for value in given):
             raise ValueError(
                 "A tuple gives use_rep, layer, mask_var or n_pcs for the source and the target, so has two."
@@ -177,6 +179,8 @@ class Translation:
 
 
 def _as_names(names: Any) -> list[str]:
+    if not np.iterable(names):
+        raise ValueError(f"shared and impute must be True, False or names of features, not {names!r}.")
     return [names] if isinstance(names, str) else list(names)
 
 

@@ -15,7 +15,7 @@ from ..ot._gromov.descent import Iterate, Method, descend
 from ..ot._gromov.problem import GromovProblem
 from ..ot._gromov.search import lend
 from ..ot._gromov.solve import ALPHA, MAX_ITER, finish, no_cost, pose_gromov
-from ..ot._solve import Rho
+from ..ot._solve import Rho, as_rhos
 from ..ot._threads import serial_blas
 from ..ot._types import Array, Device, Seed
 from ._hypotheses import AMBIGUOUS_BELOW, Hints, Hypothesis, best_hypothesis
@@ -39,7 +39,7 @@ class GromovMatch:
     coupling: GromovCoupling
     geometries: tuple[FactoredGeometry, FactoredGeometry]
     weights: Array
-    """The mass that each source cell had to send."""
+    """The mass that each source cell had to send, before any matching lowered it."""
     stability: Array
     """For each source cell, from 0 if a matching that fits as well sends it elsewhere, to 1."""
     details: dict[str, Any]
@@ -77,13 +77,19 @@ class Gromov(Matching):
     def explain(self, pair: Pair) -> GromovMatch:
         """The matching, with its diagnostics."""
         self._check()
+        held = [side == np.inf for side in as_rhos(self.rho)]
+        if pair.labels is not None:
+            _require_room(*pair.labels, self.tol if all(held) else 1)
         rng, (cost, hints) = np.random.default_rng(self.rng), self._linear(pair)
         with serial_blas():
             shapes = Shape(pair.x, rng), Shape(pair.y, rng)
             chosen = best_hypothesis(*shapes, hints, self.n_starts, rng)
             x, y = (shape.plain_geometry() if chosen.rigid else shape.rank_geometry() for shape in shapes)
             start = chosen.start()
-            a, b = (_weights(masses, chosen.evened) for masses in start.marginals)
+            a, b = (
+                None if is_held else _weights(masses, chosen.evened)
+                for masses, is_held in zip(start.marginals, held, strict=True)
+            )
             options: dict[str, Any] = {"epsilon": self.epsilon or _BLUNTEST, "rho": self.rho, "device": self.device}
             problem = pose_gromov(x, y, cost.banning(*pair.bans), self.alpha, a, b, **options)
             problem, tuned = self._tune(problem, start, shapes)
@@ -98,7 +104,9 @@ class Gromov(Matching):
             "converged": coupling.converged,
         }
         _report(chosen, details)
-        return GromovMatch(coupling, (x, y), problem.base.a, 1 - moved * 0.5 ** ((gap / AMBIGUOUS_BELOW) ** 2), details)
+        groups = chosen.groups[0]
+        offered = problem.base.a if held[0] else groups.weights[groups.codes] / groups.sizes[groups.codes]
+        return GromovMatch(coupling, (x, y), offered, 1 - moved * 0.5 ** ((gap / AMBIGUOUS_BELOW) ** 2), details)
 
     def _check(self) -> None:
         require_count(self.n_starts, "n_starts")
@@ -145,6 +153,19 @@ class Gromov(Matching):
         )
 
 
+def _require_room(own: Array, other: Array, allowed: float) -> None:
+    """Refuse labels that forbid every pair, or leave more than a share `allowed` of the cells without a place."""
+    if min(own.min(), other.min()) >= 0 and not len(np.intersect1d(own, other)):
+        raise ValueError("The two sides have no label in common and no unlabelled cell, so nothing may be matched.")
+    count = max(own.max(), other.max()) + 2
+    sent, room = (np.bincount(side + 1, minlength=count) / len(side) for side in (own, other))
+    if (excess := np.maximum(sent[1:] - room[1:], 0).sum() - room[0]) > allowed + 1e-9:
+        raise ValueError(
+            f"The labelled types have different shares on the two sides, so {excess:.0%} of the cells have no place "
+            "in a balanced matching. Pass a finite rho."
+        )
+
+
 def _weights(masses: Array, evened: bool) -> Array:
     """The masses that the groups' matching gave the cells, less what chance alone would explain."""
     logs = np.log(np.maximum(masses * len(masses), 1e-3))
@@ -157,6 +178,11 @@ def _report(chosen: Hypothesis, details: dict[str, Any]) -> None:
     info(f"matched by {details['geometry']} at epsilon {details['epsilon']:.2g}, with a distortion of {chosen.fit:.2f}")
     if chosen.fit > _NO_FIT_ABOVE:
         warn(f"The two shapes have little in common (distortion {chosen.fit:.2f}), so the matching may mean nothing.")
+    if chosen.is_loose:
+        warn(
+            f"The cells were matched by plain distances that agree only roughly (distortion {chosen.fit:.2f}). If one "
+            "side has a type that the other lacks, all types may be mismatched. Check with labels or shared features."
+        )
     if details["ambiguous"]:
         warn(
             f"Two different matchings fit about equally well: one that is only {gap:.1%} worse sends "

@@ -71,6 +71,11 @@ class Hypothesis:
         """The distortion of the best matching."""
         return float(self.found.distortions[0])
 
+    @property
+    def is_loose(self) -> bool:
+        """Whether the plain distances were chosen for beating the ranks, without agreeing as copies of one shape do."""
+        return self.rigid and self.fit > _RIGID_BELOW
+
     def start(self) -> LowRankCoupling:
         """The best matching, between the cells."""
         (x, y), plan = self.groups, self.found.plans[0]

@@ -76,7 +76,8 @@ def gromov_barycenter(
     metric, rng, device, options
         As in `solve_gromov`. Units are normalised once, and not anew in each round.
     """
-    if not len(geometries) or len(geometries) != len(features) or len(sample_weights or features) != len(features):
+    sample_weights = [None] * len(features) if sample_weights is None else sample_weights
+    if not 0 < len(geometries) == len(features) == len(sample_weights):
         raise ValueError("geometries, features and any sample_weights must each have one entry for every sample.")
     require_count(max_iter, "max_iter")
     require_positive(tol, "tol")
@@ -86,7 +87,7 @@ def gromov_barycenter(
     values = [as_points(own, f"features[{s}]") for s, own in enumerate(features)]
     masses = [
         as_weights(np.ones(len(space)) if own is None else own, len(space), f"sample_weights[{s}]")
-        for s, (space, own) in enumerate(zip(spaces, sample_weights or [None] * len(spaces), strict=True))
+        for s, (space, own) in enumerate(zip(spaces, sample_weights, strict=True))
     ]
     masses = [own / own.sum() for own in masses]
     for s, (space, own) in enumerate(zip(spaces, values, strict=True)):

@@ -92,9 +92,11 @@ def descend(problem: GromovProblem, start: Iterate, method: Method) -> Descent:
         trace.append(max(min(change, returned), new.convergence.residual))
         bound = problem.loss(summary if plan is None else fixed, summary)
         plan, before, fixed = new, fixed, summary if share == 1 else fixed.toward(summary, share)
-        # A plan that stands still short of its marginals cannot reach them, however often it is solved again.
+        # A plan that stays equally far short of its marginals cannot reach them, however often it is solved.
         stalled = (
-            change <= method.tol and len(trace) > _PATIENCE and trace[-1] > 0.99 * trace[-_PATIENCE] > 0.9 * trace[-1]
+            change <= max(method.tol, new.convergence.residual)
+            and len(trace) > _PATIENCE
+            and trace[-1] > 0.99 * trace[-_PATIENCE] > 0.9 * trace[-1]
         )
         if trace[-1] <= method.tol or (stalled and method.solver == "sinkhorn"):
             break
