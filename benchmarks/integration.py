@@ -1,10 +1,13 @@
 """The integrations beside harmonypy, scanorama and bbknn, on the same PCs and after compilation."""
 
 import argparse
+import subprocess
 import tracemalloc
 import warnings
 from functools import partial
+from tempfile import TemporaryDirectory
 
+import numpy as np
 from common import many_cells, timed
 
 import cellferry as cf
@@ -32,6 +35,25 @@ def bbknn(adata, umap=False):
         sc.tl.umap(adata)
 
 
+TRANSMORPH = """
+import sys, time, anndata, numpy as np
+from transmorph.models import MNNCorrection
+points, batch = np.load(sys.argv[1]).values()
+for step in (10, 1):  # the first run compiles
+    parts = [anndata.AnnData(points[batch == b][::step]) for b in np.unique(batch)]
+    start = time.perf_counter()
+    MNNCorrection(verbose=False).transform(parts, reference=parts[0])
+print(time.perf_counter() - start)
+"""
+
+
+def transmorph_seconds(adata, python):
+    """transmorph 0.2.8 needs an interpreter of its own: Python 3.9, numpy 1.23 and numba 0.57."""
+    with TemporaryDirectory() as folder:
+        np.savez(path := f"{folder}/cells.npz", adata.obsm["X_pca"], adata.obs["batch"].cat.codes)
+        return float(subprocess.check_output([python, "-c", TRANSMORPH, path], cwd=folder).split()[-1])
+
+
 def ours(function, **options):
     return partial(function, batch_key="batch", use_rep="X_pca", **options)
 
@@ -53,6 +75,7 @@ if __name__ == "__main__":
     parser.add_argument("methods", nargs="+", choices=METHODS)
     parser.add_argument("--sizes", nargs="+", default=["20000x4", "100000x10"], help="cells x batches")
     parser.add_argument("--memory", action="store_true", help="also the peak of the arrays allocated")
+    parser.add_argument("--transmorph", metavar="PYTHON", help="also time its MNNCorrection, in this interpreter")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     for name in args.methods:
@@ -67,3 +90,5 @@ if __name__ == "__main__":
                 print(f", {tracemalloc.get_traced_memory()[1] / 2**20:.0f} MiB", end="")
                 tracemalloc.stop()
             print(flush=True)
+        if args.transmorph:
+            print(f"{size} transmorph: {transmorph_seconds(adata, args.transmorph):.3f} s", flush=True)
