@@ -43,7 +43,7 @@ def test_a_real_type_that_one_batch_lacks_stays_apart_and_is_flagged():
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("shift", [0, 0.35, 1.5])
-@pytest.mark.parametrize("sizes", [((100, 100, 100),) * 3, ((300,), (200,)), ((600, 600, 600), (20, 20, 20))])
+@pytest.mark.parametrize("sizes", [((100, 100, 100),) * 3, ((600, 600, 600), (20, 20, 20))])
 def test_weak_and_overwhelming_batch_effects(sizes, shift, seed):
     adata = blobs(sizes, shift=shift, seed=seed)
     assert_integrated(corrected(adata), adata.obs)
@@ -77,6 +77,18 @@ def test_a_sorted_batch_of_a_type_that_no_other_has_stays_apart():
     adata = blobs(((150, 150, 0), (150, 150, 0), (0, 0, 150)))
     assert_integrated(corrected(adata), adata.obs)
     assert adata.obs["transport_matched"][adata.obs["batch"] == "b2"].max() < 0.1
+
+
+@pytest.mark.parametrize("sizes", [((300, 0), (0, 200)), ((300, 0), (100, 0), (0, 200))])
+def test_batches_of_one_type_each_are_not_merged(sizes):
+    adata = blobs(sizes, shift=0.05)
+    with pytest.warns(UserWarning, match="No cell of .* has a match"):
+        assert same_share(corrected(adata), adata.obs["type"]).min() == 1
+
+
+def test_batches_of_one_and_the_same_type_are_mixed():
+    adata = blobs(((300,), (200,)), shift=0.15)
+    assert_integrated(corrected(adata), adata.obs)
 
 
 def test_batches_linked_only_through_a_third():

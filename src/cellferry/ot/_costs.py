@@ -303,8 +303,9 @@ class MatrixCost(Cost):
         return self.matrix[rows]
 
     def _part(self, rows: Index, columns: Index) -> Cost:
-        both_listed = not isinstance(rows, slice) and not isinstance(columns, slice)
-        return MatrixCost(self.matrix[np.ix_(rows, columns) if both_listed else (rows, columns)])  # type: ignore[arg-type]
+        listed = isinstance(rows, np.ndarray) and isinstance(columns, np.ndarray)
+        index: Any = (np.asarray(rows)[:, None], columns) if listed else (rows, columns)
+        return MatrixCost(self.matrix[index])
 
     def _transposed(self) -> Cost:
         return MatrixCost(self.matrix.T)

@@ -15,8 +15,9 @@ from ._hub_statistics import HubSummary
 _SHIFTING = 0.5, 0.3, 0.15  # the epsilons under which whole batches are moved
 _APART = 0.5  # a batch that overlaps the others less than this needs a better start
 _UNRELATED = 0.3  # a narrow one that overlaps them less than this even under a wide kernel may share no type
-_TOUCHING = 0.1  # and one that overlaps them more than this under the usual kernel needs no better start
+_TOUCHING = 0.1  # below this, a batch is out of a kernel's reach
 _SHARPER = 6
+_TWO_GROUPS = 0.78  # of the variance, which one cut explains; 0.64 for a Gaussian, 0.75 for an even spread
 _ROUNDS = 7
 _CELLS_PER_HUB = 30
 _WIDEST = 0.1  # epsilon, for squared distances between unit vectors
@@ -38,9 +39,10 @@ def align_through_hubs(
     hubs = _Hubs(start, start, batches, kinds, count, rng, device)
     if hubs.overlaps().min() >= _APART:
         return hubs.offset_cells()
-    if (overlaps := hubs.shift_batches()).min() < _APART:
+    overlaps = hubs.shift_batches()
+    if overlaps.min() < _APART and _has_types(guess := _centred(start, batches, kinds.narrow)):
         # The batch effect may dwarf the types. If so, batches with equal means fit each other far better.
-        centred = _Hubs(start, _centred(start, batches, kinds.narrow), batches, kinds, count, rng, device)
+        centred = _Hubs(start, guess, batches, kinds, count, rng, device)
         if batches.sizes @ (1 - centred.shift_batches()) < batches.sizes @ (1 - overlaps) / 2:
             hubs = centred
     return hubs.offset_cells()
@@ -61,20 +63,23 @@ class _Hubs:
     ) -> None:
         self._start, self._batches, self._kinds, self._device = start, batches, kinds, device
         self._count, self._rng = count, rng
+        self._related = np.ones(len(batches.sizes), bool)
         self._restart(guess)
         self._values = np.column_stack([start, np.ones(len(start), np.float32)])
 
     def shift_batches(self) -> Array:
         """Move whole batches, under ever narrower kernels, and return their overlaps."""
         batches = self._batches
+        # From the faintest contact, a batch would creep onto types that are not its own.
+        self._related = self.overlaps(_SHIFTING[0]) >= _TOUCHING
         for epsilon in _SHIFTING:
-            summary = self._transport(epsilon, np.zeros(len(self._hubs)))
+            summary = self._transport(epsilon, np.zeros(len(self._hubs))).of_batches(self._related)
             shifts = summary.global_shifts(_doubt(summary, _DOUBT_ALONG))
             shifts[self._kinds.narrow] = 0  # a wide kernel would draw them to the largest type, not the nearest
             self._restart(points := self._start - np.repeat(shifts, batches.sizes, axis=0))
         apart = self._kinds.narrow & (self.overlaps() < _TOUCHING)
         if apart.any():
-            near = self._transport(_SHIFTING[0], np.zeros(len(self._hubs))).overlaps() > _UNRELATED
+            near = self.overlaps(_SHIFTING[0]) > _UNRELATED
             others = points[~apart[batches.codes]]
             for own in compress(batches.slices, apart & near & (len(others) > 0)):
                 cells = points[own][:: 1 + len(points[own]) // 500]
@@ -86,9 +91,9 @@ class _Hubs:
         self._directions = _directions(points)
         self._hubs, self._bans = _first_hubs(self._directions, self._batches.labels, self._count, self._rng)
 
-    def overlaps(self) -> Array:
+    def overlaps(self, epsilon: float = _WIDEST) -> Array:
         """How far each batch shares its hubs with others: 0 for not at all, 1 for an even mix."""
-        return self._transport(_WIDEST, np.zeros(len(self._hubs))).overlaps()
+        return self._transport(epsilon, np.zeros(len(self._hubs))).overlaps()
 
     def offset_cells(self) -> tuple[Array, Array]:
         """The corrected cells, and the batches' shifts."""
@@ -99,7 +104,7 @@ class _Hubs:
             self._directions[own] *= _SHARPER  # a longer vector has a sharper kernel
         for later in progress(range(_ROUNDS)[::-1], "Aligning through hubs"):
             summary = self._transport(epsilon, log_v)
-            offsets, shifts = _offsets(summary, batches)
+            offsets, shifts = _offsets(summary.of_batches(self._related), batches)
             if not later and batches.reference is not None:
                 offsets, shifts = offsets - offsets[batches.reference], shifts - shifts[batches.reference]
             # Offsets are applied through a wide kernel, so that neighbours move alike.
@@ -125,6 +130,19 @@ class _Hubs:
 def _centred(points: Array, batches: Batches, narrow: Array) -> Array:
     means = np.stack([points[own].mean(0) for own in batches.slices])
     return points - np.repeat(means * ~narrow[:, None], batches.sizes, axis=0)
+
+
+def _has_types(points: Array) -> bool:
+    """Whether the cells fall into clear groups along a leading axis.
+
+    Without them, batches fit once they are centred whether or not they hold the same type.
+    """
+    sample = points[:: 1 + len(points) // 4096].astype(float)
+    sample -= sample.mean(0)
+    along = np.sort(sample @ np.linalg.eigh(sample.T @ sample)[1][:, -3:], axis=0)
+    n, sizes = len(along), np.arange(1, len(along))[:, None]
+    explained = np.cumsum(along, axis=0)[:-1] ** 2 * n / (sizes * (n - sizes))
+    return bool((explained.max(0) > _TWO_GROUPS * (along**2).sum(0)).any())
 
 
 def _doubt(summary: HubSummary, share: float) -> Array:

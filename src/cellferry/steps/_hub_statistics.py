@@ -1,6 +1,6 @@
 """Estimates of batch effects from what each batch sends to each hub. Arrays are batches × hubs (× dimensions)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -23,6 +23,10 @@ class HubSummary:
         """From the mass-weighted sums of the cells' coordinates."""
         shares = (sizes / sizes.sum()).astype(np.float32)
         return cls(masses, sums / (masses[..., None] + _TINY), shares[:, None] * masses.sum(0))
+
+    def of_batches(self, counted: Array) -> Self:
+        """As if the other batches had sent nothing."""
+        return replace(self, masses=self.masses * counted[:, None])
 
     def overlaps(self) -> Array:
         """How far each batch shares its hubs with others: 0 for not at all, 1 for an even mix."""
