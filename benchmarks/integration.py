@@ -48,7 +48,7 @@ print(time.perf_counter() - start)
 
 
 def transmorph_seconds(adata, python):
-    """transmorph 0.2.8 needs an interpreter of its own: Python 3.9, numpy 1.23 and numba 0.57."""
+    """transmorph 0.2.8 needs its own Python 3.9, numpy 1.23, numba 0.57 and pynndescent 0.5.10."""
     with TemporaryDirectory() as folder:
         np.savez(path := f"{folder}/cells.npz", adata.obsm["X_pca"], adata.obs["batch"].cat.codes)
         return float(subprocess.check_output([python, "-c", TRANSMORPH, path], cwd=folder).split()[-1])

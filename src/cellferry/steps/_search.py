@@ -10,7 +10,7 @@ from ..ot._neighbors import cheapest
 from ..ot._types import Array, Device, Metric
 
 # Exact search costs n·m and pynndescent about n + m, so the crossover is in n·m / (n + m): see docs/performance.md.
-_EXACT_UP_TO = 300_000
+_EXACT_UP_TO = 150_000
 
 
 def search(
