@@ -5,6 +5,7 @@ import numpy as np
 from ..ot import nearest_neighbors
 from ..ot._checks import require_count
 from ..ot._types import Array, Seed
+from ..steps._batches import canonical_order
 
 MAX_CELLS = 10_000
 
@@ -14,7 +15,7 @@ def shuffled(points: Array, rng: Seed) -> Array:
 
     Its first rows are the sample. It also breaks ties, which would otherwise favour the batch that comes first.
     """
-    order = np.argsort(np.einsum("id,d->i", points, np.sin(np.arange(1, points.shape[1] + 1))), kind="stable")
+    order = canonical_order(points)
     return np.random.default_rng(rng).permutation(order)
 
 

@@ -6,7 +6,7 @@ from scipy import sparse
 from ..ot import Coupling, SparseCoupling, nearest_neighbors
 from ..ot._coupling import from_rows
 from ..ot._types import Array, Device
-from ._batches import standardized
+from ._batches import canonical_order, standardized
 from ._matching import matched_shares
 from ._neighborhoods import has_company, neighbors_of
 
@@ -47,7 +47,7 @@ def _strangers(query: Array, known: Array, indices: Array, distances: Array, dev
     spacing = nearest_neighbors(known[used], known, k=_FEW + 1, device=device)[1][:, 1:].mean(1)
     spacing = spacing[places.reshape(indices.shape)].mean(1)
     # A far larger query would outnumber the labelled cells everywhere.
-    order = np.argsort(query @ np.sin(np.arange(1, query.shape[1] + 1)), kind="stable")
+    order = canonical_order(query)
     sample = order[np.linspace(0, len(query) - 1, min(len(query), len(known))).astype(int)]
     points, _ = standardized([query[sample], known])
     company = has_company(neighbors_of(points, device), np.repeat([0, 1], [len(sample), len(known)]))

@@ -30,8 +30,7 @@ class _Neighbors(Matching):
 
     def _forward(self, pair: Pair) -> tuple[Array, Array, int]:
         require_count(k := self.usual_k if self.k is None else self.k, "k")
-        x, y = as_points(pair.x, "x"), as_points(pair.y, "y")
-        return *search(x, y, min(k, len(y)), self.metric, pair.bans, self.device), k
+        return *search(pair.x, pair.y, min(k, len(pair.y)), self.metric, pair.bans, self.device), k
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class BalancedNeighbors(_Neighbors):
     usual_k: ClassVar[int] = 5
 
     def match(self, pair: Pair) -> SparseCoupling:
-        return _coupling(*self._forward(pair)[:2], len(pair.y))
+        return _coupling(*self._forward(_checked(pair))[:2], len(pair.y))
 
 
 @dataclass(frozen=True)
@@ -56,16 +55,16 @@ class MutualNeighbors(_Neighbors):
     usual_k: ClassVar[int] = 20
 
     def match(self, pair: Pair) -> SparseCoupling:
+        pair = _checked(pair)
         forward, distances, k = self._forward(pair)
         n, m = len(pair.x), len(pair.y)
         # Only a target that some source chose can be in a mutual pair.
         chosen = np.flatnonzero(np.bincount(forward.ravel() + 1, minlength=m + 1)[1:])
         if not len(chosen):
             return _coupling(forward, distances, m)
-        x, y = as_points(pair.x, "x"), as_points(pair.y, "y")[chosen]
         bans = tuple(Ban(ban.columns[chosen], ban.rows, ban.equal) for ban in pair.bans)
         backward: Array = np.full((m, min(k, n)), -1, np.int32)
-        backward[chosen] = search(y, x, min(k, n), self.metric, bans, self.device)[0]
+        backward[chosen] = search(pair.y[chosen], pair.x, min(k, n), self.metric, bans, self.device)[0]
         _keep_mutual(forward := for_numba(forward, np.int32), backward)
         return _coupling(forward, distances, m)
 
@@ -78,6 +77,10 @@ def _keep_mutual(forward: Array, backward: Array) -> None:
             for other in range(backward.shape[1]):
                 chosen_back |= backward[j, other] == i
             forward[i, place] = j if chosen_back else -1
+
+
+def _checked(pair: Pair) -> Pair:
+    return replace(pair, x=as_points(pair.x, "x"), y=as_points(pair.y, "y"))
 
 
 def _coupling(targets: Array, distances: Array, n_targets: int) -> SparseCoupling:
