@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from ._anndata.cells import Cells, Design, batch_name, lookup
+from ._anndata.cells import Cells, Data, Design, batch_name, lookup
+from ._anndata.plans import StoredPlans
 from ._anndata.results import Slots
 from ._log import warn
 from .ot import Coupling, SparseCoupling
@@ -16,14 +17,24 @@ from .steps._transport import PRESETS
 __all__ = ["coupling"]
 
 
-def coupling(adata: AnnData, key: str, source: Any, target: Any) -> Coupling:
-    """The coupling of batch `source` to batch `target` in the result `key`, both in `adata`'s order.
+def coupling(adata: Data, key: str, source: Any, target: Any, *, group: Any = "") -> Coupling:
+    """The coupling of `source` to `target` (batches, times or slices) in the result `key`, both in `adata`'s order.
 
-    Its mass is the matched share of the source cells that has partners in the target, so at most 1.
-    An entropic plan is solved again from the stored coordinates, since `obsp` holds only its heaviest entries.
-    Cells may have been reordered since, but not dropped.
+    `group` names the condition, where a time course was coupled for each. A result that several AnnData objects
+    share needs the list of them. Cells may have been reordered since, but not dropped.
+
+    Between batches, the mass is the matched share of the source cells that has partners in the target, so at most 1.
     """
-    slots = Slots.of(key)
+    slots, parts = Slots.of(key), Cells.of(adata).parts
+    if "plans" in slots.record(parts[0]):
+        return StoredPlans.of(adata, key).find(source, target, group).coupling
+    if len(parts) > 1:
+        raise ValueError("After a fit to several AnnData objects, the coupling is in the pipeline's coupling_.")
+    return _between_batches(parts[0], slots, source, target)
+
+
+def _between_batches(adata: AnnData, slots: Slots, source: Any, target: Any) -> Coupling:
+    """An entropic plan is solved again from the stored coordinates, since obsp holds only its heaviest entries."""
     record = slots.record(adata)
     params, graph = record["params"], slots.graph(adata)
     if adata.n_obs != record["n_obs"]:
@@ -38,7 +49,7 @@ def coupling(adata: AnnData, key: str, source: Any, target: Any) -> Coupling:
     if "coupling_mass_kept" in record and record["reference"] != target:
         if record["reference"] != source:
             raise ValueError(f"Batches were coupled only to the reference, {record['reference']!r}.")
-        return coupling(adata, key, target, source).T
+        return _between_batches(adata, slots, target, source).T
     rows, columns = design.rows[source], design.rows[target]
     if (kept := record.get("coupling_mass_kept", 1)) < 0.999:
         is_seeded = params["matching"] in GROMOV_PRESETS and isinstance(params.get("rng"), int | np.integer)

@@ -59,6 +59,21 @@ class Slots:
         """In obsm: an embedding shared with another modality."""
         return f"X_{self.name}_joint"
 
+    @property
+    def plan_terms(self) -> str:
+        """In obsm: each cell's place, weight and potential in the stored plans."""
+        return f"{self.name}_plan_terms"
+
+    @property
+    def plan_factors(self) -> str:
+        """In obsm: the factors of those plans' costs."""
+        return f"{self.name}_plan_factors"
+
+    @property
+    def plan_entries(self) -> str:
+        """In obsm: the rows of the sparse plans."""
+        return f"{self.name}_plan_entries"
+
     def graph(self, adata: AnnData) -> Any:
         """The stored coupling, as a CSR matrix."""
         if self.coupling not in adata.obsp:
@@ -123,14 +138,8 @@ def write(cells: Cells, slots: Slots, tool: str, record: dict[str, Any], **entri
                 "slots": written,
             }
         # What an earlier run wrote under this key would now pass for part of this one.
-        for attribute, key in (
-            ("layers", slots.name),
-            ("obsm", slots.start),
-            ("obsm", slots.imputed),
-            ("obsm", slots.joint),
-            ("obsp", slots.coupling),
-        ):
-            slot = f"{attribute}[{key!r}]"
-            if isinstance(earlier, dict) and slot in earlier.get("slots", ()) and slot not in written:
-                getattr(part, attribute).pop(key, None)
+        stale = set(earlier.get("slots", ()) if isinstance(earlier, dict) else ()) - set(written)
+        for attribute in ("layers", "obs", "obsm", "obsp"):
+            for key in [key for key in getattr(part, attribute) if f"{attribute}[{key!r}]" in stale]:
+                del getattr(part, attribute)[key]
     info(f"added {', '.join(written)} and uns[{slots.name!r}]")
