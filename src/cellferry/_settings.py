@@ -13,6 +13,8 @@ class Settings:
 
     memory_budget: float = 4 * 2**30
     """Bytes that one dense cells × cells or cells × genes array may take."""
+    near_linear_above: float = 30_000**2
+    """The pairs of points past which an entropic solve on the CPU keeps only a sample of them. inf keeps all."""
 
     def require_memory(self, n_bytes: float, what: str, remedy: str) -> None:
         """Refuse `what` if it needs more than the budget."""

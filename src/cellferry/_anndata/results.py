@@ -5,7 +5,6 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from anndata import AnnData, ImplicitModificationWarning
 from scipy import sparse
 
@@ -99,7 +98,7 @@ def _loaded(value: Any) -> Any:
     """A lazily read AnnData holds dask arrays."""
     if isinstance(value, dict):
         return {key: _loaded(item) for key, item in value.items()}
-    return np.asarray(value) if hasattr(value, "compute") else value
+    return value.compute() if hasattr(value, "compute") else value
 
 
 def require_writable(cells: Cells, slots: Slots, tool: str) -> None:

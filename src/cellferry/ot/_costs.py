@@ -151,9 +151,11 @@ class FactoredCost(Cost):
             self.rounding = 1e-5
 
     def kernel(self, epsilon: float, dtype: Any = np.float32, device: Device = "cpu") -> Kernel:
+        return kernel_on(device, self._layout(dtype), epsilon)
+
+    def _layout(self, dtype: Any) -> Layout:
         left, right = self.left.astype(dtype, copy=False), self.right.astype(dtype, copy=False)
-        layout = Layout("root" if self.root else "product", left, right, self.unit, self.rows, self.columns, self.bans)
-        return kernel_on(device, layout, epsilon)
+        return Layout("root" if self.root else "product", left, right, self.unit, self.rows, self.columns, self.bans)
 
     def _entries(self, i: Array, j: Array) -> Array:
         parts = [np.einsum("kd,kd->k", self.left[i[part]], self.right[j[part]]) for part in blocks(len(i), 2**14)]
@@ -236,7 +238,10 @@ class PointCloud(FactoredCost):
         return np.maximum(super().row_means(epsilon, log_v, dtype, device), 0)
 
     def _transposed(self) -> Cost:
-        return PointCloud(self.y, self.x, self.metric)
+        flipped = copy(self)
+        flipped.x, flipped.y, flipped._placed, flipped.bans = self.y, self.x, self._placed[::-1], ()
+        flipped.__dict__.update(vars(super()._transposed()))
+        return flipped
 
 
 def on_sphere(points: Array, metric: Metric, name: str) -> Array:

@@ -34,6 +34,12 @@ class Convergence:
     tol: float = 0.0
     trace: tuple[float, ...] = ()
     """The residual after each iteration."""
+    pairs_kept: float = 1.0
+    """The share of the pairs that a near-linear solve sampled."""
+    neglected_mass: float = 0.0
+    """The share of the full plan's mass for which it has no pair, estimated on sampled rows."""
+    sampling_error: float = 0.0
+    """The variance that it adds to barycentric displacements, over their own, estimated likewise."""
 
     def warn_if_short(self, loop: str, remedy: str) -> None:
         """Never let an unconverged solve pass for an answer."""

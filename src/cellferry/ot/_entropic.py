@@ -15,6 +15,7 @@ from ._coupling import Convergence, Coupling, by_columns
 from ._kernel import Kernel
 from ._problem import Problem
 from ._sparse_cost import SparseKernel, with_data
+from ._tiled_cost import TiledCost
 from ._types import Array
 
 
@@ -91,9 +92,10 @@ class EntropicCoupling(Coupling):
         return shares
 
     def _cloud(self) -> PointCloud:
-        if not isinstance(self.problem.cost, PointCloud) or self.problem.cost.bans:
+        cost = self.problem.cost.whole if isinstance(self.problem.cost, TiledCost) else self.problem.cost
+        if not isinstance(cost, PointCloud) or cost.bans:
             raise ValueError("Only a coupling between point clouds, without labels, extends to new points.")
-        return self.problem.cost
+        return cost
 
     @cached_property
     def _kernel(self) -> Kernel:

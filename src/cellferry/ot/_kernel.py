@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ._types import Array
+
+GROUP = 32
 
 
 class Ban(NamedTuple):
@@ -26,6 +28,18 @@ class Ban(NamedTuple):
         return (rows >= 0) & (columns >= 0) & ((rows == columns) == self.equal)
 
 
+class Tiles(NamedTuple):
+    """The pairs that a near-linear plan keeps. Points come in groups of at most `GROUP`, and two groups make a tile.
+
+    `weights` is a CSR matrix of row groups × column groups. A tile that it omits is forbidden. One that was drawn
+    with probability p stands for 1 / p of its kind, and has that weight.
+    """
+
+    rows: Array
+    columns: Array
+    weights: Any
+
+
 @dataclass(frozen=True)
 class Layout:
     """A cost as a device computes it: C = rows[:, None] + columns + unit * core, infinite where banned.
@@ -41,6 +55,11 @@ class Layout:
     rows: Array
     columns: Array
     bans: tuple[Ban, ...] = ()
+
+    def take(self, rows: slice | Array, columns: Array) -> "Layout":
+        """A factored layout among some of the points."""
+        sides = self.left[rows], self.right[columns], self.unit, self.rows[rows], self.columns[columns]
+        return Layout(self.form, *sides, tuple(ban.take(rows, columns) for ban in self.bans))
 
 
 class RowRule(NamedTuple):

@@ -4,14 +4,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from ._costs import FactoredCost
 from ._coupling import Convergence, Coupling, SparseCoupling
 from ._entropic import EntropicCoupling
 from ._gromov.coupling import GromovCoupling
-from ._kernel import Ban
+from ._kernel import Ban, Tiles
 from ._low_rank_coupling import LowRankCoupling
 from ._problem import Problem
+from ._sparse_cost import SparseCost
+from ._tiled_cost import TiledCost
 from ._types import Array
 
 
@@ -44,7 +47,7 @@ def pack(coupling: Coupling) -> Packed:
     if isinstance(coupling, LowRankCoupling):
         sides = Side(coupling.q * scale, nothing[:n]), Side(coupling.r * scale, nothing[:m])
         return Packed(header | {"kind": "low_rank", "cost": coupling.cost}, *sides)
-    if isinstance(coupling, EntropicCoupling) and coupling.problem.cost.is_dense:
+    if isinstance(coupling, EntropicCoupling) and not isinstance(coupling.problem.cost, SparseCost):
         return _pack_entropic(coupling, header, scale)
     if not isinstance(coupling, SparseCoupling | EntropicCoupling):
         raise TypeError(f"A {type(coupling).__name__} cannot be stored.")
@@ -53,7 +56,9 @@ def pack(coupling: Coupling) -> Packed:
 
 
 def _pack_entropic(coupling: EntropicCoupling, header: dict[str, Any], scale: float) -> Packed:
-    problem, cost = coupling.problem, coupling.problem.cost
+    problem, cost, groups = coupling.problem, coupling.problem.cost, []
+    if isinstance(cost, TiledCost):
+        header["tiles"], groups, cost = cost.tiles.weights, [cost.tiles[:2]], cost.whole
     if not isinstance(cost, FactoredCost):
         raise TypeError("An entropic plan on a dense matrix of costs cannot be stored in linear memory.")
     header |= {
@@ -69,7 +74,7 @@ def _pack_entropic(coupling: EntropicCoupling, header: dict[str, Any], scale: fl
         "dtype": np.dtype(coupling._dtype).name,
     }
     per_side = (problem.a, problem.b), coupling._potentials, coupling.log_marginals, (cost.rows, cost.columns)
-    terms = [np.column_stack(side) for side in zip(*per_side, *(ban[:2] for ban in cost.bans), strict=True)]
+    terms = [np.column_stack(side) for side in zip(*per_side, *(ban[:2] for ban in cost.bans), *groups, strict=True)]
     factors = [side.astype(coupling._dtype, copy=False) for side in (cost.left, cost.right)]
     return Packed(header, Side(terms[0], factors[0]), Side(terms[1], factors[1]))
 
@@ -77,9 +82,7 @@ def _pack_entropic(coupling: EntropicCoupling, header: dict[str, Any], scale: fl
 def unpack(packed: Packed) -> Coupling:
     """The inverse of `pack`. The coupling runs on the CPU."""
     header, sources, targets = packed.header, packed.sources, packed.targets
-    report = Convergence(
-        bool(header["converged"]), int(header["n_iter"]), header["residual"], header["tol"], tuple(header["trace"])
-    )
+    report = Convergence(**{name: type(default)(header[name]) for name, default in vars(Convergence()).items()})
     if header["kind"] == "sparse":
         return SparseCoupling(packed.entries, header["cost"], report)
     if header["kind"] == "low_rank":
@@ -87,12 +90,13 @@ def unpack(packed: Packed) -> Coupling:
     weights, potentials, log_marginals, offsets, *codes = zip(
         np.ascontiguousarray(sources.terms.T), np.ascontiguousarray(targets.terms.T), strict=True
     )
-    bans = [
-        Ban(rows.astype(int), columns.astype(int), bool(equal))
-        for (rows, columns), equal in zip(codes, header["bans_equal"], strict=True)
-    ]
+    codes = [(rows.astype(int), columns.astype(int)) for rows, columns in codes]
+    bans = [Ban(*pair, bool(equal)) for pair, equal in zip(codes, header["bans_equal"], strict=False)]
     left, right = (np.ascontiguousarray(side.factors, header["dtype"]) for side in (sources, targets))
     cost = FactoredCost(left, right, offsets[0], offsets[1], unit=header["unit"], root=bool(header["root"]))
+    cost = cost.banning(*bans)
+    if "tiles" in header:
+        cost = TiledCost(cost, Tiles(*codes[-1], sparse.csr_matrix(header["tiles"])))
     rho, mass = tuple(header["rho"]), header["mass"] or None
-    problem = Problem(cost.banning(*bans), *weights, header["epsilon"], header["scale"], rho, mass, header["total"])
+    problem = Problem(cost, *weights, header["epsilon"], header["scale"], rho, mass, header["total"])
     return EntropicCoupling(problem, potentials, log_marginals, np.dtype(header["dtype"]), report)

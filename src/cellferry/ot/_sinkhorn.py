@@ -51,16 +51,16 @@ def _first_guess(problem: Problem) -> Array:
     if sharpness <= 110 and min(n, m) >= 3 * _SAMPLE and problem.cost.is_dense:
         rows, a = sample_rows(problem.cost, problem.a, max(_SAMPLE, n // 8), problem)
         columns, b = sample_rows(problem.cost.take(rows).T, problem.b, max(_SAMPLE, m // 8), problem)
-        f = _roughly(replace(problem, cost=problem.cost.take(rows, columns), a=a, b=b), 0.005).f
+        f = roughly(replace(problem, cost=problem.cost.take(rows, columns), a=a, b=b), 0.005).f
         kernel = problem.cost.take(rows).T.kernel(problem.epsilon, device=problem.device)
         return problem.epsilon * problem.best_g(kernel.log_sums(np.log(a + 1e-300) + f, m))
     if sharpness <= 25:
         return np.zeros(m)
     easier = replace(problem, epsilon=3 * problem.epsilon)
-    return easier.epsilon * _roughly(easier, 0.03).g
+    return easier.epsilon * roughly(easier, 0.03).g
 
 
-def _roughly(problem: Problem, tol: float) -> _Iterate:
+def roughly(problem: Problem, tol: float) -> _Iterate:
     return _ascend(problem, _first_guess(problem) / problem.epsilon, tol, _ROUGH_ITERATIONS, _precision(problem, tol))[
         0
     ]

@@ -13,6 +13,7 @@ from ._devices import require_device
 from ._entropic import EntropicCoupling
 from ._exact import network_simplex
 from ._low_rank import solve_low_rank
+from ._near_linear import is_large, near_linear
 from ._problem import Problem
 from ._sinkhorn import sinkhorn
 from ._threads import serial_blas
@@ -202,7 +203,7 @@ def as_rhos(rho: Rho) -> tuple[float, float]:
 def solve_problem(problem: Problem, tol: float = TOL, max_iter: int | None = None, g: Array | None = None) -> Coupling:
     """Solve a posed problem, and warn if the solver falls short."""
     if problem.epsilon:
-        return _entropic(problem, tol, max_iter, g)
+        return _entropic(problem, tol, max_iter, g, may_sample=True)
     max_iter = _SIMPLEX_PIVOTS if max_iter is None else max_iter
     require_count(max_iter, "max_iter")
     exact = network_simplex(problem, max_iter)
@@ -210,11 +211,14 @@ def solve_problem(problem: Problem, tol: float = TOL, max_iter: int | None = Non
     return exact
 
 
-def _entropic(problem: Problem, tol: float, max_iter: int | None, g: Array | None = None) -> EntropicCoupling:
+def _entropic(
+    problem: Problem, tol: float, max_iter: int | None, g: Array | None = None, *, may_sample: bool = False
+) -> EntropicCoupling:
     max_iter = _SINKHORN_ITERATIONS if max_iter is None else max_iter
     require_count(max_iter, "max_iter")
     require_positive(tol, "tol")
-    coupling = sinkhorn(problem, tol, max_iter, g)
+    sampled = may_sample and is_large(problem)
+    coupling = near_linear(problem, tol, max_iter) if sampled else sinkhorn(problem, tol, max_iter, g)
     require_partners(coupling)
     if (
         problem.mass

@@ -25,7 +25,7 @@ def _round_up(n: int, multiple: int) -> int:
     return n + -n % multiple
 
 
-def _aligned(shape: tuple[int, ...], dtype: Any) -> Array:
+def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
     """Zeros that start on a cache line: a vector that straddles two costs double."""
     size = prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + 64, np.uint8)
@@ -47,7 +47,7 @@ class CpuKernel(Kernel):
     def sweep(self, log_v: Array, rule: RowRule) -> tuple[Array, Array]:
         operands, row_terms = self._operands(log_v)
         tasks, log_rows = self._tasks(), np.empty(self._n)
-        sums, scales = _aligned((len(tasks), self._length), self.dtype), np.empty(len(tasks))
+        sums, scales = aligned((len(tasks), self._length), self.dtype), np.empty(len(tasks))
         update = row_terms / _LOG2, rule.log_a / _LOG2, float(rule.damping), float(rule.ceiling / _LOG2)
         self._run(loops.sweep, operands, tasks, 0, *update, log_rows, sums, scales)
         total = np.einsum("t,tj->j", np.exp2(scales - scales.max()).astype(self.dtype), sums[:, : self._m])
@@ -57,7 +57,7 @@ class CpuKernel(Kernel):
     def average(self, log_v: Array, values: Array, bounds: Array | None = None) -> Array:
         operands, _ = self._operands(log_v, bounds)
         p = values.shape[-1]
-        padded = _aligned((len(operands.columns), self._length, _round_up(p, self._width)), self.dtype)
+        padded = aligned((len(operands.columns), self._length, _round_up(p, self._width)), self.dtype)
         padded[:, : self._m, :p] = values
         out = np.empty((self._n, p), self.dtype)
         self._run(loops.average, operands, self._tasks(bounds), padded.shape[2], padded, out)
@@ -68,7 +68,7 @@ class CpuKernel(Kernel):
         p = values.shape[1]
         shape = _round_up(self._m, TILE_ROWS), _round_up(p, self._width)
         tasks = self._tasks(bounds, most=min(max(2**23 // prod(shape), 2), _MOST_TASKS))
-        sums = _aligned((len(tasks), *shape), self.dtype)
+        sums = aligned((len(tasks), *shape), self.dtype)
         self._run(loops.spread, operands, tasks, shape[1], for_numba(values, self.dtype), sums)
         firsts = np.searchsorted(tasks[:, 2], np.arange(len(operands.columns) + 1))
         out = np.stack([sums[start:stop, : self._m, :p].sum(0) for start, stop in pairwise(firsts)])
@@ -90,7 +90,7 @@ class CpuKernel(Kernel):
         layout, depth = self._layout, self._depth
         padded = np.zeros((self._length, depth), self.dtype)
         padded[: len(layout.right)] = layout.right
-        right = _aligned((self._length // self._width, depth, self._width), self.dtype)
+        right = aligned((self._length // self._width, depth, self._width), self.dtype)
         right[:] = padded.reshape(len(right), self._width, depth).transpose(0, 2, 1)
         row_codes = np.empty((len(layout.bans), self._n), np.int32)
         column_codes = np.full((len(layout.bans), self._length), -1, np.int32)
@@ -105,7 +105,7 @@ class CpuKernel(Kernel):
         terms = log_v - self._layout.columns / self._epsilon
         # Rounding is relative, so the terms are taken from their peak before they lose precision.
         peak = max(terms.max(), -1e300)
-        columns = _aligned((1 if bounds is None else len(bounds) - 1, self._length), self.dtype)
+        columns = aligned((1 if bounds is None else len(bounds) - 1, self._length), self.dtype)
         columns[:, : self._m], columns[:, self._m :] = (terms - peak) / _LOG2, -np.inf
         return self._fixed._replace(columns=columns), peak - self._layout.rows / self._epsilon
 
@@ -125,22 +125,22 @@ class CpuKernel(Kernel):
             try:
                 scratch = self._spare.pop()
             except IndexError:
-                scratch = self._scratch(wide)
+                scratch = self._scratch(wide, self._length)
             loop(operands, scratch, tasks, task, *arrays)
             self._spare.append(scratch)
 
         run_all(run, range(len(tasks)))
 
-    def _scratch(self, wide: int) -> Scratch:
+    def _scratch(self, wide: int, length: int) -> Scratch:
         # An odd number of cache lines per row keeps the rows out of each other's cache sets.
         line = 64 // self.dtype.itemsize
-        stride = (_round_up(self._length + TILE_ROWS, line) // line | 1) * line
+        stride = (_round_up(length + TILE_ROWS, line) // line | 1) * line
         return Scratch(
-            strip=_aligned((STRIP, stride), self.dtype),
+            strip=aligned((STRIP, stride), self.dtype),
             packed=np.zeros((self._depth, STRIP), self.dtype),
             zeros=np.zeros((1, stride), self.dtype),
             weights=np.zeros(STRIP, self.dtype),
             log_sums=np.zeros(STRIP),
-            block=_aligned((STRIP, wide), self.dtype),
+            block=aligned((STRIP, wide), self.dtype),
             columns=np.empty(wide, np.int32),
         )
