@@ -1,8 +1,9 @@
 """Reads expression a block of cells at a time, from memory, a backed file or dask, on the log scale."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
+from importlib.util import find_spec
 from typing import Any, Self
 
 import numpy as np
@@ -11,29 +12,15 @@ from anndata import AnnData
 from scipy import sparse
 
 from .._log import info
-from ..ot._threads import blocks
+from .._settings import settings
 from ..ot._types import Array
-from .cells import Cells, listed, lookup
+from .cells import Cells, listed
+from .source import Source, matrix_of, stays_lazy
 
-_BLOCK_VALUES = 2**24
 # Counts per 10,000 suit a transcriptome; for a panel of fewer genes they would blow up the gap from 0 to 1.
 _PANEL_GENES, _TRANSCRIPTOME_TOTAL = 500, 1e4
 _TAIL = 25  # the largest value over the mean positive one; logged data stay under about 10
 _LARGEST_LOG = 20
-
-
-def in_memory(values: Any) -> Any:
-    """Any matrix that AnnData holds, as an array or CSR matrix of floats. It may share memory with the input."""
-    if hasattr(values, "columns"):  # a DataFrame, perhaps lazy or of nullable types
-        values = pd.DataFrame({name: np.asarray(values[name]) for name in values.columns}).infer_objects().to_numpy()
-    values = values.compute() if hasattr(values, "compute") else values
-    values = sparse.csr_matrix(values) if sparse.issparse(values) else np.asarray(values)
-    if values.dtype.kind not in "biuf":
-        raise TypeError(f"Expected numbers, but got values of type {values.dtype}.")
-    if sparse.issparse(values) and not values.has_canonical_format:
-        values = values.copy()
-        values.sum_duplicates()
-    return values if values.dtype == np.float64 else values.astype(np.float32, copy=False)
 
 
 def shared_genes(parts: tuple[AnnData, ...]) -> pd.Index:
@@ -59,28 +46,12 @@ def positions(part: AnnData, genes: pd.Index) -> Array:
 
 
 @dataclass(frozen=True)
-class _Source:
-    matrix: Any
-    columns: Array
-    factors: Array | None = None
-    """What brings each cell to the common total, where the values are counts."""
-
-    def read(self) -> Iterator[tuple[slice, Any]]:
-        n, width = self.matrix.shape
-        whole = np.array_equal(self.columns, np.arange(width))
-        for rows in blocks(n, _BLOCK_VALUES // width):
-            block = in_memory(self.matrix[rows])
-            block = block if whole else block[:, self.columns]
-            yield rows, block if self.factors is None else _log_normalized(block, self.factors[rows])
-
-
-@dataclass(frozen=True)
 class Expression:
     """Cells × genes across all objects. Counts are scaled to `target_sum` a cell, and then log1p is taken."""
 
     cells: Cells
     genes: pd.Index
-    sources: tuple[_Source, ...]
+    sources: tuple[Source, ...]
     target_sum: float
     """0 where the values are neither counts nor their logarithms."""
 
@@ -93,7 +64,7 @@ class Expression:
         if not len(genes):
             examples = "; ".join(listed(part.var_names[:3]) for part in cells.parts[:4])
             raise ValueError(f"There are no shared genes. The objects' var_names begin: {examples}.")
-        sources = [_Source(_matrix(part, layer), positions(part, genes)) for part in cells.parts]
+        sources = [Source(matrix_of(part, layer), positions(part, genes)) for part in cells.parts]
         totals = [_count_totals(source, where) for source in sources]
         if as_given:
             return cls(cells, genes, tuple(sources), 0.0)
@@ -117,68 +88,70 @@ class Expression:
         sources = tuple(replace(source, columns=source.columns[columns]) for source in self.sources)
         return replace(self, genes=self.genes[columns], sources=sources)
 
-    def read(self) -> Iterator[tuple[slice, Any]]:
-        """Runs of rows, and their values."""
+    def read(
+        self, job: Callable[..., Any] | None = None, *per_cell: Array, costly: bool = False
+    ) -> Iterator[tuple[slice, Any]]:
+        """As `steps._representation.Blocks`."""
         for source, part in zip(self.sources, self.cells.slices, strict=True):
-            for rows, block in source.read():
-                yield slice(part.start + rows.start, part.start + rows.stop), block
+            for rows, result in source.read(job, *(values[part] for values in per_cell), costly=costly):
+                yield slice(part.start + rows.start, part.start + rows.stop), result
 
-    def dense_parts(self) -> list[Array]:
-        """Each object's values for all of its own genes."""
-        parts = [np.empty(source.matrix.shape, np.float32) for source in self.sources]
-        for source, out in zip(self.sources, parts, strict=True):
-            for rows, block in replace(source, columns=np.arange(out.shape[1])).read():
-                out[rows] = block.toarray() if sparse.issparse(block) else block
-        return parts
-
-
-def _matrix(part: AnnData, layer: str | None) -> Any:
-    matrix = part.X if layer is None else lookup(part.layers, layer, "layers")
-    if matrix is None:
-        raise ValueError("X is empty. Pass use_rep or layer.")
-    if getattr(matrix, "format", "csr") != "csr":  # rows are slow to cut from other formats
-        return sparse.csr_matrix(matrix if sparse.issparse(matrix) else matrix.to_memory())
-    return matrix
+    def layers(
+        self, change: Callable[..., Array] | None = None, *per_cell: Array, may_be_lazy: bool = True
+    ) -> list[Any]:
+        """Each object's values for all of its own genes, with `change(block, *per_cell)` applied to these ones."""
+        lazy = require_room_for_layers([source.matrix for source in self.sources], may_be_lazy)
+        return [
+            source.layer(change, tuple(values[part] for values in per_cell), lazy=is_left)
+            for source, part, is_left in zip(self.sources, self.cells.slices, lazy, strict=True)
+        ]
 
 
-def _count_totals(source: _Source, where: str) -> Array | None:
+def require_room_for_layers(matrices: list[Any], may_be_lazy: bool) -> list[bool]:
+    """Which of their dense layers are left to Dask. Refuses the others if they pass the budget."""
+    lazy = [may_be_lazy and stays_lazy(sum(other.shape[0] for other in matrices), matrix) for matrix in matrices]
+    size = 4.0 * sum(np.prod(matrix.shape) for matrix, is_left in zip(matrices, lazy, strict=True) if not is_left)
+    remedy = "Subset the genes" + (", read the file backed or lazily" if may_be_lazy else "")
+    settings.require_memory(size, "A dense layer of corrected genes", remedy)
+    if any(lazy) and find_spec("dask") is None:
+        raise ImportError('A layer past the memory budget is a Dask array: pip install "cellferry[dask]".')
+    return lazy
+
+
+def _count_totals(source: Source, where: str) -> Array | None:
     """Each cell's total, if the values are counts. Refuses values that are not finite.
 
     Counts may be fractions, after ambient RNA is removed or cells are scaled. They show by being mostly
     zeros, with a tail that no logarithm has.
     """
-    totals, whole, lowest, highest, n_nan, n_inf, n_positive = [], True, 0.0, 0.0, 0, 0, 0
-    for _, block in source.read():
-        values = block.data if sparse.issparse(block) else block
-        extremes = values.min(initial=0), values.max(initial=0)
-        if not np.isfinite(extremes).all():
-            n_nan, n_inf = n_nan + np.isnan(values).sum(), n_inf + np.isinf(values).sum()
-        elif (lowest := min(lowest, extremes[0])) >= 0:
-            highest, n_positive = max(highest, extremes[1]), n_positive + int(np.count_nonzero(values))
-            whole = whole and np.array_equal(values, np.rint(values))
-            totals.append(block @ np.ones(block.shape[1]))
+    parts = [part for _, part in source.read(_summary)]
+    n_nan, n_inf, n_negative, n_fractions, n_positive = np.sum([part[0] for part in parts], axis=0)
     if n_nan or n_inf:
         raise ValueError(f"{where} must be finite, but has {n_nan} NaN and {n_inf} inf.")
-    if lowest < 0 or not n_positive:
+    if n_negative or not n_positive:
         return None
-    summed = np.concatenate(totals)
+    highest, summed = max(part[1] for part in parts), np.concatenate([part[2] for part in parts])
     long_tailed = n_positive < len(summed) * len(source.columns) / 2 and highest > _TAIL * summed.sum() / n_positive
     # From 2**23 on, every float32 is a whole number.
-    return summed if (whole and highest < 2**23) or long_tailed else None
+    return summed if (not n_fractions and highest < 2**23) or long_tailed else None
 
 
-def _logged_total(source: _Source) -> float:
+def _summary(block: Any) -> tuple[list[int], float, Array | None]:
+    """How many values are NaN and infinite, whether any is negative or a fraction, how many are positive; the
+    largest; and the rows' totals. It stops at the first of these that rules out counts."""
+    values = block.data if sparse.issparse(block) else block
+    lowest, highest = values.min(initial=0), values.max(initial=0)
+    if not np.isfinite([lowest, highest]).all():
+        return [np.isnan(values).sum(), np.isinf(values).sum(), 0, 0, 0], highest, None
+    if lowest < 0:
+        return [0, 0, 1, 0, 0], highest, None
+    has_fractions = not np.array_equal(values, np.rint(values))
+    return [0, 0, 0, has_fractions, int(np.count_nonzero(values))], highest, block @ np.ones(block.shape[1])
+
+
+def _logged_total(source: Source) -> float:
     """The median total behind values that could be log1p of counts, and otherwise 0."""
-    n = source.matrix.shape[0]
-    block = in_memory(source.matrix[:: 1 + n // 2000])[:, source.columns]
+    block = source.sample()
     if block.min() < 0 or block.max() > _LARGEST_LOG:
         return 0.0
     return float(np.median((block.expm1() if sparse.issparse(block) else np.expm1(block)) @ np.ones(block.shape[1])))
-
-
-def _log_normalized(block: Any, factors: Array) -> Any:
-    factors = factors.astype(np.float32)
-    if not sparse.issparse(block):
-        return np.log1p(block.astype(np.float32, copy=False) * factors[:, None])
-    data = np.log1p(block.data.astype(np.float32, copy=False) * np.repeat(factors, np.diff(block.indptr)))
-    return sparse.csr_matrix((data, block.indices, block.indptr), block.shape)

@@ -18,8 +18,8 @@ from ..ot._packing import Packed, Side, pack, unpack
 from ..ot._reordered import Reordered
 from ..ot._types import Array
 from .cells import Cells, Data, listed, lookup
-from .expression import in_memory
 from .results import Slots
+from .source import in_memory
 
 # A run of terms starts with the plan that the cell is in, from 1, and the cell's place in that plan.
 _INDEX = 2

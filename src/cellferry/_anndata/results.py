@@ -10,7 +10,7 @@ from scipy import sparse
 
 from .._log import info
 from .cells import Cells, listed
-from .expression import in_memory
+from .source import in_memory, is_lazy
 
 SCHEMA_VERSION = 1
 
@@ -98,7 +98,7 @@ def _loaded(value: Any) -> Any:
     """A lazily read AnnData holds dask arrays."""
     if isinstance(value, dict):
         return {key: _loaded(item) for key, item in value.items()}
-    return value.compute() if hasattr(value, "compute") else value
+    return value.compute() if is_lazy(value) else value
 
 
 def require_writable(cells: Cells, slots: Slots, tool: str) -> None:

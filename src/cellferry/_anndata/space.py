@@ -12,7 +12,8 @@ from ..ot._checks import as_dense, require_count, require_finite
 from ..ot._types import Array
 from ..steps._representation import PrincipalAxes, dense, variable_genes
 from .cells import Cells, lookup
-from .expression import Expression, in_memory, positions, shared_genes
+from .expression import Expression, positions, shared_genes
+from .source import in_memory
 
 _FEW_FEATURES = 50
 _VARIABLE_GENES = 2000

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any, ClassVar, Self
 
@@ -10,16 +10,15 @@ import numpy as np
 from scipy import sparse
 
 from .._anndata.cells import Cells, Data, Design, Keys, as_keys, listed
-from .._anndata.expression import Expression, positions, shared_genes
+from .._anndata.expression import Expression, require_room_for_layers, shared_genes
 from .._anndata.results import Slots, require_writable, write
+from .._anndata.source import matrix_of
 from .._anndata.space import Representation, Space
-from .._log import info, progress, warn
-from .._settings import settings
-from ..ot._threads import blocks
+from .._log import info, warn
 from ..ot._types import Array, Device, Seed
-from ..steps import Batches, Integration
-from ..steps._genes import linear_carrier
+from ..steps import BarycentricProjection, Batches, Integration
 from ..steps._neighborhoods import NEIGHBORS, mixing
+from ._gene_layers import corrected_layers
 
 LastStep = Callable[[Batches], Integration]
 
@@ -128,32 +127,16 @@ class Correction(Pipeline):
     def _check(self, cells: Cells, design: Design) -> None:
         super()._check(cells, design)
         if self.genes:
-            size = 4.0 * sum(part.n_obs * part.n_vars for part in cells.parts)
-            settings.require_memory(size, "A dense layer of corrected genes", "Subset the genes first")
+            may_be_lazy = not isinstance(self.last_step(), BarycentricProjection)
+            require_room_for_layers([matrix_of(part, self.layer) for part in cells.parts], may_be_lazy)
 
     def _outputs(self, cells: Cells, batches: Batches, result: Integration) -> tuple[dict[str, Any], dict[str, Any]]:
         entries, record = super()._outputs(cells, batches, result)
         if self.genes:
-            entries["layers"] = {self._slots.name: self._corrected_genes(cells, batches, result)}
+            expression = Expression.of(cells, shared_genes(cells.parts), self.layer, as_given=self.use_rep == "X")
+            entries["layers"] = {self._slots.name: corrected_layers(expression, batches, result)}
             info("corrected genes are for plots and clustering; test for differential expression on the counts")
         return entries, record
-
-    def _corrected_genes(self, cells: Cells, batches: Batches, result: Integration) -> list[Array]:
-        """Genes that not every object has are left uncorrected."""
-        genes = shared_genes(cells.parts)
-        layers = Expression.of(cells, genes, self.layer, as_given=self.use_rep == "X").dense_parts()
-        home = result.details.get("reference")
-        fixed = batches if home is None else replace(batches, reference=batches.names.index(home))
-        carry = result.carry or linear_carrier(fixed, result.points)
-        columns = [positions(part, genes) for part in cells.parts]
-        for block in progress(blocks(len(genes), max(16, 2**22 // len(cells))), "Correcting genes"):
-            values = np.concatenate(
-                [layer.take(own[block], axis=1) for layer, own in zip(layers, columns, strict=True)]
-            )
-            corrected = carry(values[batches.rows])[batches.places]
-            for layer, own, rows in zip(layers, columns, cells.slices, strict=True):
-                layer[:, own[block]] = corrected[rows]
-        return layers
 
     def _params(self, batch_key: Keys) -> dict[str, Any]:
         named = self.reference if not isinstance(self.reference, tuple | list) else "_".join(map(str, self.reference))

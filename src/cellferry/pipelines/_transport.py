@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._anndata.cells import Cells, Data, Design, Keys, lookup
-from .._anndata.expression import in_memory
 from .._anndata.results import Slots, require_writable, write
+from .._anndata.source import in_memory
 from .._anndata.space import Representation, Space
 from ..ot._solve import Rho
 from ..ot._types import Array, Metric

@@ -1,13 +1,12 @@
 """A joint graph of all batches, and its drawing."""
 
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, permutations
 from typing import Literal
 
 import numpy as np
 from scipy import sparse
 
-from .._log import progress
 from ..ot import SparseCost
 from ..ot._checks import require_choice, require_count
 from ..ot._coupling import from_rows
@@ -78,10 +77,9 @@ class JointEmbedding:
     def _links(self, linker: Linker) -> sparse.csr_matrix:
         """Row i holds the matches of cell i."""
         n, matching = len(linker.start), as_matching(self.matching).among(len(linker.groups) - 1)
-        found = [sparse.coo_matrix((n, n))]
-        for first, second in progress(list(combinations(linker.groups, 2)), "Matching batches"):
-            forward = linker.link(matching, first, second, linker.aligned)
-            found += [forward, linker.link(matching, second, first, linker.aligned) if matching.one_way else forward.T]
+        pairs = list((permutations if matching.one_way else combinations)(linker.groups, 2))
+        found = [sparse.coo_matrix((n, n)), *linker.link(matching, pairs, linker.aligned)]
+        found += [] if matching.one_way else [links.T for links in found]
         rows, columns, masses = (
             np.concatenate([getattr(part, name) for part in found]) for name in ("row", "col", "data")
         )

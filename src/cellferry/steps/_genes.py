@@ -1,30 +1,48 @@
 """Carries a correction from the reduced space back to the genes."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
-from scipy import sparse
 
 from ..ot._types import Array
 from ._batches import Batches
+from ._representation import Blocks, sums_by_code
 
 
-def linear_carrier(batches: Batches, corrected: Array) -> Callable[[Array], Array]:
-    """A function that corrects a block of genes, given as cells × genes.
+@dataclass(frozen=True)
+class GeneShifts:
+    """Each gene moves as its regression on the coordinates predicts.
 
-    Each gene moves as its regression on the coordinates predicts. Its batch means that the coordinates
-    do not explain are then evened out too.
+    Its batch means that the coordinates do not explain are then evened out too.
     """
-    centred = batches.points - batches.points.mean(0, dtype=float)
-    inverse = np.linalg.pinv(centred.T @ centred, rcond=1e-10, hermitian=True)
-    n, moves = len(centred), corrected - batches.points
-    averaging = sparse.csr_matrix((1 / batches.sizes[batches.codes], np.arange(n), batches.bounds))
-    centres = averaging @ centred
 
-    def carry(genes: Array) -> Array:
-        slopes = inverse @ (centred.T @ genes)
-        unexplained = averaging @ genes - centres @ slopes
-        unexplained -= batches.sizes @ unexplained / n if batches.reference is None else unexplained[batches.reference]
-        return genes + moves @ slopes - unexplained[batches.codes]
+    slopes: Array
+    """Dimensions × genes."""
+    unexplained: Array
+    """Batches × genes."""
 
-    return carry
+    @classmethod
+    def fit(cls, read: Blocks, batches: Batches) -> Self:
+        """From one pass over the genes, whose cells are in the input's order."""
+        centred = batches.points - batches.points.mean(0, dtype=float)
+        products: Any = 0
+        sums: Any = 0
+        job = partial(_moments, len(batches.sizes))
+        for _, (more_products, more_sums) in read(job, centred[batches.places], batches.codes[batches.places]):
+            products, sums = products + more_products, sums + more_sums
+        slopes = np.linalg.pinv(centred.T @ centred, rcond=1e-10, hermitian=True) @ products
+        unexplained = (sums - np.add.reduceat(centred, batches.bounds[:-1]) @ slopes) / batches.sizes[:, None]
+        level = (
+            batches.sizes @ unexplained / len(centred) if batches.reference is None else unexplained[batches.reference]
+        )
+        return cls(slopes.astype(np.float32), (unexplained - level).astype(np.float32))
+
+    def __call__(self, genes: Array, moves: Array, codes: Array) -> Array:
+        """Correct the genes of some cells, given their moves in the reduced space and their batches."""
+        return genes + moves.astype(np.float32) @ self.slopes - self.unexplained[codes]
+
+
+def _moments(n_batches: int, genes: Any, centred: Array, codes: Array) -> tuple[Array, Array]:
+    return centred.T @ genes, sums_by_code(genes, codes, n_batches)

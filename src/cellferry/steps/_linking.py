@@ -1,11 +1,13 @@
 """What the neighbour-based last steps share: a rough alignment, graphs within batches, and links across them."""
 
-from functools import cached_property
+from collections.abc import Iterator
+from functools import cached_property, partial
 
 import numpy as np
 from scipy import sparse
 
 from .._log import progress
+from .._workers import stream
 from ..ot import SparseCoupling
 from ..ot._coupling import safe_inverse
 from ..ot._kernel import Ban
@@ -13,7 +15,7 @@ from ..ot._neighbors import not_itself
 from ..ot._pairs import squared_distances
 from ..ot._types import Array, Device, Seed
 from ._batches import Batches
-from ._matching import Matching, Pair, naming
+from ._matching import Matching, Pair, match_named
 from ._search import search
 from ._two_stage import HubTransport
 
@@ -47,14 +49,21 @@ class Linker:
         self.groups = _groups(batches)
         self.within = self._within(n_neighbors)
 
-    def link(self, matching: Matching, sources: Array, targets: Array, points: Array) -> sparse.coo_matrix:
-        """The matches of some cells to others, at `points`, as a matrix over all cells."""
+    def link(self, matching: Matching, pairs: list[tuple[Array, Array]], points: Array) -> Iterator[sparse.coo_matrix]:
+        """For each pair of sources and targets, their matches at `points`, as a matrix over all cells."""
+        jobs = ((partial(match_named, matching), self._named(*pair, points)) for pair in pairs)
+        for pair, coupling in zip(pairs, progress(stream(jobs), "Matching batches", len(pairs)), strict=True):
+            yield self._believed(coupling.to_sparse().tocoo(), *pair, points)
+
+    def _named(self, sources: Array, targets: Array, points: Array) -> tuple[tuple[str, str], Pair]:
         batches, labels = self.batches, self.batches.labels
         pair = Pair(points[sources], points[targets], None if labels is None else (labels[sources], labels[targets]))
-        with naming(
-            *(", ".join(batches.names[b] for b in np.unique(batches.codes[side])) for side in (sources, targets))
-        ):
-            found = matching.match(pair).to_sparse().tocoo()
+        source, target = (
+            ", ".join(batches.names[b] for b in np.unique(batches.codes[side])) for side in (sources, targets)
+        )
+        return (source, target), pair
+
+    def _believed(self, found: sparse.coo_matrix, sources: Array, targets: Array, points: Array) -> sparse.coo_matrix:
         i, j, kept = sources[found.row], targets[found.col], found.data > 0
         if self._prealigned:  # any two batches have nearest pairs, even if they share no type
             kept &= squared_distances(points, points, i, j) <= (_REACH * np.maximum(self.radii[i], self.radii[j])) ** 2

@@ -108,6 +108,12 @@ def naming(source: str, target: str) -> Iterator[None]:
         subject.reset(token)
 
 
+def match_named(matching: Matching, named: tuple[tuple[str, str], Pair]) -> Coupling:
+    """Match a pair, given with the names of its two batches."""
+    with naming(*named[0]):
+        return matching.match(named[1])
+
+
 def matched_shares(masses: Array) -> Array:
     """Each cell's mass as a share, from 0 to 1, of what a well-matched cell of its batch has."""
     return np.minimum(masses / np.quantile(masses[masses > 0], 0.9), 1) if masses.any() else masses

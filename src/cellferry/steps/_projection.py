@@ -1,15 +1,17 @@
 """The textbook correction: each cell goes to the mean of its matches in the reference."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy import sparse
 
-from .._log import progress, warn
+from .._log import warn
+from .._workers import solve_each
 from ..ot import Coupling, nearest_neighbors
 from ..ot._types import Array
 from ._batches import Batches, Integration
-from ._matching import MatchingLike, Pair, as_matching, matched_shares, naming
+from ._matching import MatchingLike, Pair, as_matching, match_named, matched_shares
 
 _UNMATCHED_BELOW = 0.01
 
@@ -29,9 +31,11 @@ class BarycentricProjection:
         matching, home, n = as_matching(self.matching), batches.home(), len(batches.rows)
         target, matched, moves = batches.slices[home], np.zeros(n), {}
         blocks, kept = [sparse.csr_matrix((size, n)) for size in batches.sizes], 1.0
-        for batch in progress([b for b in range(len(batches.sizes)) if b != home], "Matching batches"):
-            with naming(batches.names[batch], batches.names[home]):
-                coupling = matching.match(Pair.of(batches, batch, home))
+        others = [batch for batch in range(len(batches.sizes)) if batch != home]
+        pairs = [((batches.names[b], batches.names[home]), Pair.of(batches, b, home)) for b in others]
+        for batch, coupling in zip(
+            others, solve_each(partial(match_named, matching), pairs, "Matching batches"), strict=True
+        ):
             sent, received = coupling.marginals
             shares = matched[batches.slices[batch]] = matched_shares(sent)
             if not sent.any():

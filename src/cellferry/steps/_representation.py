@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import partial
+from typing import Any, Protocol, Self
 
 import numpy as np
 from scipy import linalg, sparse
@@ -14,8 +15,18 @@ from ..ot._threads import blocks
 from ..ot._types import Array
 
 _CHEAP = 1e9
-Blocks = Callable[[], Iterable[tuple[slice, Any]]]
-"""Reads the data again: runs of rows, and their values as a dense or CSR matrix."""
+
+
+class Blocks(Protocol):
+    """Reads the data again: runs of rows, and their values as a dense or CSR matrix.
+
+    With `job`, it gives `job(values, *per_cell)` in their place, each array cut to the run. A job may run on
+    another machine, so it must pickle.
+    """
+
+    def __call__(
+        self, job: Callable[..., Any] | None = None, *per_cell: Array, costly: bool = False
+    ) -> Iterable[tuple[slice, Any]]: ...
 
 
 def dense(block: Any) -> Array:
@@ -23,18 +34,27 @@ def dense(block: Any) -> Array:
     return block.toarray() if sparse.issparse(block) else block
 
 
+def sums_by_code(block: Any, codes: Array, count: int) -> Array:
+    """The sum of each code's rows."""
+    return dense(sparse.csr_matrix((np.ones(len(codes)), (codes, np.arange(len(codes)))), (count, len(codes))) @ block)
+
+
+def _batch_moments(block: Any, codes: Array) -> tuple[Array, Array, Array]:
+    present, local = np.unique(codes, return_inverse=True)
+    if sparse.issparse(block):
+        squares = np.bincount(block.indices, np.square(block.data, dtype=float), block.shape[1])
+    else:
+        squares = np.einsum("ij,ij->j", block, block, dtype=float)
+    return present, sums_by_code(block, local, len(present)), squares
+
+
 def variable_genes(read: Blocks, codes: Array, n_genes: int, count: int) -> Array:
     """The `count` genes whose variance within batches most exceeds that of genes with a like mean."""
     sizes = np.bincount(codes)
     sums, squares = np.zeros((len(sizes), n_genes)), np.zeros(n_genes)
-    for rows, block in read():
-        present, local = np.unique(codes[rows], return_inverse=True)
-        member = sparse.csr_matrix((np.ones(len(local)), (local, np.arange(len(local)))))
-        sums[present] += dense(member @ block)
-        if sparse.issparse(block):
-            squares += np.bincount(block.indices, np.square(block.data, dtype=float), n_genes)
-        else:
-            squares += np.einsum("ij,ij->j", block, block, dtype=float)
+    for _, (present, more_sums, more_squares) in read(_batch_moments, codes):
+        sums[present] += more_sums
+        squares += more_squares
     means, variances = sums.sum(0), squares - (sums**2 / sizes[:, None]).sum(0)
     varying = np.flatnonzero(variances > 1e-12 * squares)
     if len(varying) <= count:
@@ -59,19 +79,13 @@ class PrincipalAxes:
         n, g = shape
         settings.require_memory(12.0 * g * g, f"The covariance of {g} genes", "Select fewer genes with mask_var")
         mean, largest = np.zeros(g), 0.0
-        for _, block in read():
-            mean += block.T @ np.full(block.shape[0], 1 / n)
-            largest = max(largest, np.abs(block.data if sparse.issparse(block) else block).max(initial=0))
+        for _, (part, peak) in read(partial(_mean_and_peak, n)):
+            mean, largest = mean + part, max(largest, peak)
         # Where it costs nothing, float64 makes the PCs the same to the last bit however the input is stored.
         dtype = np.float64 if n * g * g < _CHEAP else np.float32
-        scatter, add_products = np.zeros((g, g), dtype, order="F"), linalg.get_blas_funcs("syrk", dtype=dtype)
-        for _, block in progress(read(), "PCA"):
-            for rows in blocks(block.shape[0], 2**22 // g):
-                centred = (dense(block[rows]) - mean.astype(np.result_type(block.dtype, dtype))).astype(
-                    dtype, copy=False
-                )
-                centred /= dtype(largest or 1)
-                add_products(1.0, centred.T, beta=1.0, c=scatter, overwrite_c=True)
+        scatter = np.zeros((g, g), dtype, order="F")
+        for _, part in progress(read(partial(_upper_scatter, mean, dtype(largest or 1)), costly=True), "PCA"):
+            scatter += part
         scatter += np.triu(scatter, 1).T
         k = min(n_comps, g, max(n - 1, 1))
         if g <= max(500, 4 * k) or n <= 4 * k or not scatter.any():
@@ -83,5 +97,23 @@ class PrincipalAxes:
 
     def project(self, read: Blocks) -> Array:
         """Cells × components."""
+        return np.concatenate([points for _, points in read(self._projected)])
+
+    def _projected(self, block: Any) -> Array:
         axes = self.components.astype(float)
-        return np.concatenate([(block @ axes - self.mean @ axes).astype(np.float32) for _, block in read()])
+        return (block @ axes - self.mean @ axes).astype(np.float32)
+
+
+def _mean_and_peak(n: int, block: Any) -> tuple[Array, float]:
+    peak = np.abs(block.data if sparse.issparse(block) else block).max(initial=0)
+    return block.T @ np.full(block.shape[0], 1 / n), peak
+
+
+def _upper_scatter(mean: Array, unit: np.floating, block: Any) -> Array:
+    g, dtype = len(mean), unit.dtype
+    scatter, add_products = np.zeros((g, g), dtype, order="F"), linalg.get_blas_funcs("syrk", dtype=dtype)
+    for rows in blocks(block.shape[0], 2**22 // g):
+        centred = (dense(block[rows]) - mean.astype(np.result_type(block.dtype, dtype))).astype(dtype, copy=False)
+        centred /= unit
+        add_products(1.0, centred.T, beta=1.0, c=scatter, overwrite_c=True)
+    return scatter

@@ -67,7 +67,7 @@ class CorrectionVectors:
         found, patience = [], len(waiting) - 1
         while waiting:
             cells = waiting.pop(0)
-            links = linker.link(as_matching(self.matching), cells, merged, points)
+            (links,) = linker.link(as_matching(self.matching), [(cells, merged)], points)
             # A batch may share its types only with one that is still to come.
             if len(np.unique(links.row)) < _DEFER_BELOW * len(cells) and waiting and patience > 0:
                 waiting, patience = [*waiting, cells], patience - 1

@@ -1,0 +1,149 @@
+"""One matrix of expression, in memory, backed or lazy, as runs of rows."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from anndata.experimental import read_elem_lazy
+from scipy import sparse
+
+from .._settings import settings
+from .._workers import stream
+from ..ot._threads import blocks
+from ..ot._types import Array
+from ..steps._representation import dense
+from .cells import lookup
+
+_BLOCK_VALUES = 2**24
+
+
+def in_memory(values: Any) -> Any:
+    """Any matrix that AnnData holds, as an array or CSR matrix of floats. It may share memory with the input."""
+    if hasattr(values, "columns"):  # a DataFrame, perhaps lazy or of nullable types
+        values = pd.DataFrame({name: np.asarray(values[name]) for name in values.columns}).infer_objects().to_numpy()
+    values = values.compute() if is_lazy(values) else values
+    values = sparse.csr_matrix(values) if sparse.issparse(values) else np.asarray(values)
+    if values.dtype.kind not in "biuf":
+        raise TypeError(f"Expected numbers, but got values of type {values.dtype}.")
+    if sparse.issparse(values) and not values.has_canonical_format:
+        values = values.copy()
+        values.sum_duplicates()
+    return values if values.dtype == np.float64 else values.astype(np.float32, copy=False)
+
+
+def is_lazy(values: Any) -> bool:
+    """Whether these are a Dask array."""
+    return hasattr(values, "compute")
+
+
+def matrix_of(part: AnnData, layer: str | None) -> Any:
+    """X or a layer, in a form from which rows are quick to cut."""
+    matrix = part.X if layer is None else lookup(part.layers, layer, "layers")
+    if matrix is None:
+        raise ValueError("X is empty. Pass use_rep or layer.")
+    if getattr(matrix, "format", "csr") == "csr":
+        return matrix
+    if not sparse.issparse(matrix):
+        size = 16.0 * matrix.group["data"].shape[0]
+        settings.require_memory(size, "A backed matrix that is stored by columns", "Store it as CSR, which streams")
+    return sparse.csr_matrix(matrix if sparse.issparse(matrix) else matrix.to_memory())
+
+
+def stays_lazy(cells: int, matrix: Any) -> bool:
+    """Whether a dense layer of this matrix, with as many cells in all, is left to Dask."""
+    is_backed = not (is_lazy(matrix) or sparse.issparse(matrix) or isinstance(matrix, np.ndarray))
+    return is_lazy(matrix) or (is_backed and 4.0 * cells * matrix.shape[1] > settings.memory_budget)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Some columns of a matrix."""
+
+    matrix: Any
+    columns: Array
+    factors: Array | None = None
+    """What brings each cell to the common total, where the values are counts."""
+
+    def read(
+        self, job: Callable[..., Any] | None = None, *per_cell: Array, costly: bool = False
+    ) -> Iterator[tuple[slice, Any]]:
+        """As `steps._representation.Blocks`."""
+        runs, whole = _runs(self.matrix), np.array_equal(self.columns, np.arange(self.matrix.shape[1]))
+        jobs = ((self._job(rows, None if whole else self.columns, job, per_cell), self.matrix[rows]) for rows in runs)
+        # Sending a block away costs more than a light job on it.
+        results = stream(jobs) if costly or is_lazy(self.matrix) else (function(block) for function, block in jobs)
+        return zip(runs, results, strict=True)
+
+    def sample(self) -> Any:
+        """Evenly spaced rows, as they are stored."""
+        n, width = self.matrix.shape
+        return in_memory(self.matrix[:: 1 + n // min(2000, 1 + _BLOCK_VALUES // width)])[:, self.columns]
+
+    def layer(self, change: Callable[..., Array] | None, per_cell: tuple[Array, ...], *, lazy: bool) -> Any:
+        """All of the matrix as dense float32, with `change` applied to this source's columns."""
+        job, (n, width) = partial(_changed, change, self.columns), self.matrix.shape
+        if not lazy:
+            out = np.empty((n, width), np.float32)
+            for rows in _runs(self.matrix):
+                out[rows] = self._job(rows, None, job, per_cell)(self.matrix[rows])
+            return out
+        import dask
+        import dask.array as da
+
+        matrix = self.matrix
+        if not is_lazy(matrix):
+            matrix = read_elem_lazy(getattr(matrix, "group", matrix), chunks=(_runs(matrix)[0].stop, width))
+        tasks = [
+            (dask.delayed(self._job(rows, None, job, per_cell), pure=False, traverse=False)(matrix[rows]), rows)
+            for rows in _runs(matrix)
+        ]
+        return da.concatenate(
+            [da.from_delayed(task, (rows.stop - rows.start, width), np.float32) for task, rows in tasks]
+        )
+
+    def _job(self, rows: slice, columns: Array | None, job: Any, per_cell: tuple[Array, ...]) -> Callable[[Any], Any]:
+        """Holds only what these rows need, since it may be sent to a worker."""
+        factors = None if self.factors is None else self.factors[rows]
+        return partial(_run, columns, factors, job, tuple(values[rows] for values in per_cell))
+
+
+def _runs(matrix: Any) -> list[slice]:
+    n, size = matrix.shape[0], max(1, _BLOCK_VALUES // matrix.shape[1])
+    if not is_lazy(matrix):
+        return blocks(n, size)
+    # A chunk is read whole, so runs end where chunks do, unless one is too large to be dense.
+    ends = np.cumsum(matrix.chunks[0])
+    bounds = pairwise([0, *ends[np.diff(ends // size, prepend=0) > 0].tolist(), n])
+    return [
+        slice(start + run.start, start + run.stop) for start, stop in bounds for run in blocks(stop - start, 4 * size)
+    ]
+
+
+def _run(columns: Array | None, factors: Array | None, job: Any, per_cell: tuple[Array, ...], block: Any) -> Any:
+    block = in_memory(block)
+    block = block if columns is None else block[:, columns]
+    block = block if factors is None else _log_normalized(block, factors)
+    return block if job is None else job(block, *per_cell)
+
+
+def _changed(change: Callable[..., Array] | None, columns: Array, block: Any, *per_cell: Array) -> Array:
+    values = dense(block).astype(np.float32, copy=not sparse.issparse(block))
+    if change is None:
+        return values
+    if np.array_equal(columns, np.arange(values.shape[1])):
+        return change(values, *per_cell)
+    values[:, columns] = change(values[:, columns], *per_cell)
+    return values
+
+
+def _log_normalized(block: Any, factors: Array) -> Any:
+    factors = factors.astype(np.float32)
+    if not sparse.issparse(block):
+        return np.log1p(block.astype(np.float32, copy=False) * factors[:, None])
+    data = np.log1p(block.data.astype(np.float32, copy=False) * np.repeat(factors, np.diff(block.indptr)))
+    return sparse.csr_matrix((data, block.indices, block.indptr), block.shape)

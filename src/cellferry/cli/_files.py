@@ -1,0 +1,79 @@
+"""Reads and writes the command's files."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+
+def check_output(output: Path) -> None:
+    """Refuse, before any work, a path that cannot or must not be written."""
+    if output.suffix not in (".h5ad", ".zarr"):
+        raise ValueError(f"The output must end in .h5ad or .zarr, but is {output}.")
+    if not output.parent.is_dir():
+        raise FileNotFoundError(f"The output's folder {output.parent} does not exist.")
+    is_store = any((output / name).exists() for name in ("zarr.json", ".zgroup"))
+    if output.exists() and not (is_store if output.suffix == ".zarr" else output.is_file()):
+        raise FileExistsError(f"{output} exists and is not {output.suffix} data, so it will not be replaced.")
+
+
+def read(source: Path, *, lazily: bool) -> Any:
+    """An AnnData. Read lazily, its X, layers and raw X are Dask arrays."""
+    import anndata  # here, so that --help is instant
+
+    if not source.exists():
+        raise FileNotFoundError(f"{source} does not exist.")
+    try:
+        if lazily:
+            return _read_lazily(source)
+        return anndata.read_zarr(source) if source.is_dir() else anndata.read_h5ad(source)
+    except ImportError as error:
+        raise ImportError(f'{error}: pip install "cellferry[dask]".') from error
+    except Exception as error:
+        raise ValueError(f"{source} cannot be read as AnnData: {error}") from error
+
+
+def _read_lazily(source: Path) -> Any:
+    import anndata
+    import h5py
+    import zarr
+    from anndata.experimental import read_elem_lazy
+
+    def element(path: str, stored: Any) -> Any:
+        if path in ("", "/raw", "/layers") and hasattr(stored, "keys"):  # an absent raw is stored as a null array
+            return {name: element(f"{path}/{name}", stored[name]) for name in stored}
+        is_expression = path in ("/X", "/raw/X") or path.startswith("/layers/")
+        return read_elem_lazy(stored) if is_expression else anndata.io.read_elem(stored)
+
+    if source.is_dir():
+        return anndata.AnnData(**element("", zarr.open_group(source.resolve(), mode="r")))
+    with h5py.File(source.resolve()) as file:
+        return anndata.AnnData(**element("", file))
+
+
+def write(results: dict[Path, Any]) -> None:
+    """Write each beside its output and then rename them, so that no reader ever sees half of one."""
+    import anndata
+
+    with ExitStack() as stack:
+        stack.enter_context(anndata.settings.override(allow_write_nullable_strings=True))  # the input may have them
+        moves = []
+        for output, adata in results.items():
+            folder = stack.enter_context(TemporaryDirectory(prefix=".cellferry-", dir=output.resolve().parent))
+            fresh = Path(folder) / f"new{output.suffix}"
+            (adata.write_zarr if output.suffix == ".zarr" else adata.write_h5ad)(fresh)
+            moves.append((fresh, output.resolve()))
+        for fresh, output in moves:
+            _replace(fresh, output)
+
+
+def _replace(fresh: Path, output: Path) -> None:
+    old = fresh.with_name("old")
+    try:
+        if output.is_dir():  # a folder cannot be renamed onto another
+            os.replace(output, old)
+        os.replace(fresh, output)
+    finally:
+        if old.exists() and not output.exists():
+            os.replace(old, output)
