@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-mde lint
+.PHONY: demo test test-torch lint
 
 demo: .venv/.has-package
 	$(BIN)/python tutorials/demo.py
@@ -9,10 +9,10 @@ demo: .venv/.has-package
 test: .venv/.has-test
 	$(BIN)/python -m pytest
 
-# pymde brings torch and torchvision, which take gigabytes.
-test-mde: .venv/.has-test .venv/.has-mde
+# These extras bring torch, which takes gigabytes. Triton's interpreter runs the CUDA kernels without a GPU.
+test-torch: .venv/.has-test .venv/.has-mde .venv/.has-gpu
 	$(BIN)/python -c "import pymde"
-	$(BIN)/python -m pytest tests/tl/test_mde.py
+	TRITON_INTERPRET=1 $(BIN)/python -m pytest tests/tl/test_mde.py tests/tl/test_neural.py tests/ot/test_cuda.py
 
 lint: .venv/.has-lint
 	$(BIN)/ruff check .

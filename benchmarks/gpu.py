@@ -1,9 +1,10 @@
-"""Times entropic transport on a GPU against POT and ott-jax, at equal accuracy.
+"""Times entropic transport on a GPU against flash-sinkhorn, POT and ott-jax, at equal accuracy.
 
-    python benchmarks/gpu.py --sizes 10000 30000 100000
+    python benchmarks/gpu.py --sizes 50000 200000
 
 Each library gets a fresh process and numpy arrays, so uploads count. Its plan is then checked here, in float64.
-POT stops on another norm, so it is told how many iterations reach the L1 error: that search is not timed.
+POT and flash-sinkhorn stop on other norms, so they are told how many iterations reach the L1 error: that search is
+not timed. Past 50,000 points ott-jax must stream its cost, which needs jax below 0.11.
 """
 
 import argparse
@@ -21,8 +22,7 @@ import numpy as np
 TOL = 1e-3
 DEPTH = 30
 CHECKED = 10_000  # rows and columns whose sums are checked
-# The peers store their matrices: ott-jax 0.6's mode that does not fails under jax 0.11.
-STORED_UP_TO, CPU_UP_TO = 30_000, 100_000
+POT_UP_TO, OTT_STORES_UP_TO, CPU_UP_TO, STREAMED_UP_TO = 30_000, 50_000, 100_000, 200_000
 
 
 class Case(NamedTuple):
@@ -61,8 +61,10 @@ def mean_cost(x: Any, y: Any) -> float:
 
 
 def cellferry_solvers(device: str) -> Solvers:
+    from cellferry import settings
     from cellferry.ot import solve
 
+    settings.near_linear_above = np.inf  # both devices solve the same problem
     if device == "cuda":
         import torch
 
@@ -90,7 +92,25 @@ def pot_solvers() -> Solvers:
         log = ot.sinkhorn(a, a, ot.dist(p, q), case.epsilon * mean_cost(p, q), **options)[1]
         return log["u"].log().cpu().numpy(), log["v"].log().cpu().numpy(), log["niter"] + 1
 
-    return {f"POT {name}": (partial(run, dtype=getattr(torch, name)), STORED_UP_TO) for name in ("float32", "float64")}
+    return {f"POT {name}": (partial(run, dtype=getattr(torch, name)), POT_UP_TO) for name in ("float32", "float64")}
+
+
+def flash_solvers() -> Solvers:
+    import torch
+    from flash_sinkhorn.sinkhorn_solvers import sinkhorn_flashstyle_alternating as solve
+
+    torch.zeros(1, device="cuda")
+
+    def run(x: np.ndarray, y: np.ndarray, case: Case, tf32: bool) -> tuple[Any, Any, int]:
+        p, q = (torch.as_tensor(points, device="cuda") for points in (x, y))
+        a, epsilon = p.new_full((case.n,), 1 / case.n), case.epsilon * mean_cost(p, q)
+        potentials = solve(p, q, a, a, eps=epsilon, n_iters=case.plain_iterations, allow_tf32=tf32)
+        log_u, log_v = (potential.cpu().numpy() / epsilon - np.log(case.n) for potential in potentials)
+        return log_u, log_v, case.plain_iterations
+
+    return {
+        f"flash-sinkhorn {name}": (partial(run, tf32=name == "tf32"), STREAMED_UP_TO) for name in ("tf32", "float32")
+    }
 
 
 def ott_solvers() -> Solvers:
@@ -104,7 +124,7 @@ def ott_solvers() -> Solvers:
 
     @partial(jax.jit, static_argnums=3)
     def solve(x: Any, y: Any, epsilon: float, lse_mode: bool) -> tuple[Any, Any, Any]:
-        geometry = PointCloud(x, y, epsilon=epsilon)
+        geometry = PointCloud(x, y, epsilon=epsilon, batch_size=None if len(x) <= OTT_STORES_UP_TO else 4096)
         out = linear.solve(geometry, threshold=TOL, lse_mode=lse_mode)
         return out.f / epsilon, out.g / epsilon, out.n_iters
 
@@ -112,12 +132,13 @@ def ott_solvers() -> Solvers:
         p, q = jax.device_put((x, y))
         return jax.device_get(solve(p, q, case.epsilon * mean_cost(p, q), lse_mode))
 
-    return {"ott-jax": (run, STORED_UP_TO), "ott-jax kernel mode": (partial(run, lse_mode=False), STORED_UP_TO)}
+    return {"ott-jax": (run, STREAMED_UP_TO), "ott-jax kernel mode": (partial(run, lse_mode=False), STREAMED_UP_TO)}
 
 
 LIBRARIES: dict[str, Callable[[], Solvers]] = {
     "cuda": partial(cellferry_solvers, "cuda"),
     "cpu": partial(cellferry_solvers, "cpu"),
+    "flash": flash_solvers,
     "pot": pot_solvers,
     "ott": ott_solvers,
 }
@@ -153,14 +174,19 @@ def with_plain_iterations(case: Case) -> Case:
     """Counts the iterations that Sinkhorn's own algorithm, as POT runs it, needs."""
     import torch
 
-    if case.n > STORED_UP_TO:
+    if case.n > STREAMED_UP_TO:
         return case
     x, y = on_gpu(*clouds(case.n))
-    kernel = torch.cdist(x, y).square_().div_(-case.epsilon * mean_cost(x, y)).exp_()
-    sums, iterations, error = kernel.mean(0), 0, np.inf
+    epsilon = case.epsilon * mean_cost(x, y)
+
+    def column_sums(v: Any) -> Any:
+        blocks = (torch.cdist(part, y).square_().div_(-epsilon).exp_() for part in x.split(2**28 // case.n))
+        return sum((1 / (kernel @ v)) @ kernel for kernel in blocks)
+
+    sums, iterations, error = column_sums(torch.ones_like(y[:, 0])), 1, np.inf
     while error > TOL:
         v = 1 / sums
-        sums = (1 / (kernel @ v)) @ kernel
+        sums = column_sums(v)
         iterations, error = iterations + 1, float((sums * v - 1).abs().mean())
     return case._replace(plain_iterations=iterations)
 
@@ -222,7 +248,7 @@ def main() -> None:
     import torch
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--sizes", type=int, nargs="+", default=[10_000, 30_000, 100_000])
+    parser.add_argument("--sizes", type=int, nargs="+", default=[50_000, 200_000])
     parser.add_argument("--epsilons", type=float, nargs="+", default=[0.05, 0.01])
     parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=list(LIBRARIES))
     parser.add_argument("--other-solvers", action="store_true", help="compare our two devices on these instead")

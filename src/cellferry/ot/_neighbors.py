@@ -82,7 +82,7 @@ def rough_neighbors(
     if n * (n if wanted is None else np.count_nonzero(wanted)) <= _EXACT_UP_TO[device] ** 2:
         fill(np.arange(n), np.arange(n))
         return indices
-    size = max(_EXACT_UP_TO[device] // 20, int(1.5 * np.sqrt(n)))
+    size = max(_EXACT_UP_TO[device] // 20, int(0.75 * np.sqrt(n)))
     centres = k_means(points, n // size, np.random.default_rng(0))
     regions = hub_kernel(points, centres, 1.0, device).strongest(np.zeros(len(centres)), _REGIONS_SEARCHED)[0]
     residents, visitors = _members(regions[:, :1], len(centres)), _members(regions, len(centres))
