@@ -49,10 +49,11 @@ def is_large(problem: Problem) -> bool:
     )
 
 
-def near_linear(problem: Problem, tol: float, max_iter: int) -> EntropicCoupling:
+def near_linear(problem: Problem, tol: float, max_iter: int, start: Array | None = None) -> EntropicCoupling:
     """`sinkhorn`, on as few tiles as keep the barycentres right; on all pairs, where that is as quick."""
     with serial_blas():
         tiled, g, report = _thinned(problem)
+    g = g if start is None else start
     if tiled is None:
         info("the plan is too sharp to be sampled at this size, so it is solved on all pairs")
         return sinkhorn(problem, tol, max_iter, g)
@@ -86,7 +87,7 @@ def _thinned(problem: Problem) -> tuple[Cost | None, Array, dict[str, Any]]:
             kept = float(sources.sizes @ chances @ targets.sizes) / (n * m)
             report = {"pairs_kept": kept, "neglected_mass": forward.neglected(tiled.tiles), "sampling_error": error}
             return tiled, epsilon * g, report
-        pairs *= np.clip(1.1 * error / _ERROR, 1.2, 4)
+        pairs *= np.clip((error / _ERROR) ** 0.7, 1.25, 3)  # the error falls faster as regions fill up
     return None, epsilon * g, {}
 
 

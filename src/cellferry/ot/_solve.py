@@ -217,8 +217,7 @@ def _entropic(
     max_iter = _SINKHORN_ITERATIONS if max_iter is None else max_iter
     require_count(max_iter, "max_iter")
     require_positive(tol, "tol")
-    sampled = may_sample and is_large(problem)
-    coupling = near_linear(problem, tol, max_iter) if sampled else sinkhorn(problem, tol, max_iter, g)
+    coupling = (near_linear if may_sample and is_large(problem) else sinkhorn)(problem, tol, max_iter, g)
     require_partners(coupling)
     if (
         problem.mass
