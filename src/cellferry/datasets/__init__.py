@@ -1,16 +1,27 @@
-"""Real data to try things on."""
+"""Real data to try things on.
 
-from pathlib import Path
+`kang` ships with the package. The others are downloaded on first use, into the folder that the environment variable
+`CELLFERRY_DATA` names, or else the user's cache. Each of those names its study and the authors of its labels in
+`uns["source"]`.
+"""
 
-from anndata import AnnData, read_h5ad
+from ._batches import cell_lines, kang, pbmc
+from ._modalities import snare_atac, snare_rna
+from ._patients import kidney, melanoma
+from ._space import breast_slices, drosophila_embryo
+from ._time import guo_embryo, weinreb_clones, worm_embryo
 
-__all__ = ["kang"]
-
-
-def kang() -> AnnData:
-    """3,000 blood cells by 1,500 variable genes, as raw counts, from Kang et al. 2018 (GEO GSE96583).
-
-    `obs["condition"]` is "control" or "stimulated" (with interferon-β), which shifts every type, the monocytes
-    most. `obs["cell_type"]` has the types, and `obs["total_counts"]` the totals over all genes.
-    """
-    return read_h5ad(Path(__file__).with_name("kang_small.h5ad"))
+__all__ = [
+    "breast_slices",
+    "cell_lines",
+    "drosophila_embryo",
+    "guo_embryo",
+    "kang",
+    "kidney",
+    "melanoma",
+    "pbmc",
+    "snare_atac",
+    "snare_rna",
+    "weinreb_clones",
+    "worm_embryo",
+]
