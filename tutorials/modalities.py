@@ -49,9 +49,18 @@ plt.show()
 print(f"rival gap: {atac.uns['translated']['rival_gap']:.2f}")
 
 # %% [markdown]
-# The lead is narrow, hence the warning. With your own data, add known types (`label_key`) or features that both sides
-# measure (`shared`). Here we can check the winner against the truth. FOSCTTM is the fraction of cells closer than a
-# cell's true partner: 0 is perfect and 0.5 is chance.
+# The lead is narrow, hence the warning. Features that both sides measure (`shared`) or a few known cells (`label_key`)
+# can settle it. With five known cells of each line, the rival falls well behind.
+
+# %%
+for cells in (atac, rna):
+    cells.obs["known"] = cells.obs["cell_type"].groupby(cells.obs["cell_type"], observed=True).head(5)
+cf.tl.translate(atac, rna, use_rep="X", label_key="known", key_added="hinted")
+print(f"rival gap: {atac.uns['hinted']['rival_gap']:.2f}")
+
+# %% [markdown]
+# We go on with the first result, which saw no labels, and check it against the truth. FOSCTTM is the fraction of cells
+# closer than a cell's true partner: 0 is perfect and 0.5 is chance.
 
 # %%
 print(f"FOSCTTM: {cf.metrics.foscttm(atac.obsm['X_translated'], rna.X):.2f}")
