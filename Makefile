@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-torch lint
+.PHONY: demo test test-torch lint docs
 
 demo: .venv/.has-package
 	$(BIN)/python tutorials/demo.py
@@ -19,6 +19,10 @@ lint: .venv/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# It runs the tutorials, which download their data. SPHINXOPTS="-D nb_execution_mode=off" skips that.
+docs: .venv/.has-docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning $(SPHINXOPTS) docs docs/_build
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
