@@ -1,0 +1,1 @@
+"""Puts dissociated cells back in a tissue."""

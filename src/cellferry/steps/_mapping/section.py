@@ -1,0 +1,131 @@
+"""Fused, unbalanced Gromov-Wasserstein transport between samples of the cells and of one section's spots."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from scipy.spatial import cKDTree
+
+from ...ot import Convergence, Coupling, EntropicCoupling, FactoredGeometry, PointCloud, SparseCoupling
+from ...ot._coupling import from_rows, safe_inverse
+from ...ot._gromov.problem import GromovProblem
+from ...ot._gromov.search import independent, lend
+from ...ot._gromov.solve import no_cost, pose_gromov
+from ...ot._sinkhorn import sinkhorn
+from ...ot._solve import Rho, as_rhos
+from ...ot._types import Array, Device
+from .features import Comparison, Denoised
+
+_HOTTEST, _WARM, _COOLING, _SHARPEST = 0.2, 0.05, 0.6, 0.003
+_BLUR_PER_MISFIT, _BLUR_PER_DISTORTION = 0.27, 0.05
+_ROUGH = 0.02, 30
+_SETTLED, _MOST_ROUNDS = 0.01, 60
+_STABLE_RHO = 0.1
+_SEARCH_FROM = 0.1  # the alpha from which the shapes can hold a plan in a wrong orientation
+_ELSEWHERE = 0.3  # the mean move, in radii of the section, that makes a plan another one
+OPEN_BELOW = 0.1
+
+
+@dataclass(frozen=True)
+class Section:
+    """What is known of the cells and of one section's spots, and the weights of the problem's terms."""
+
+    cells: Denoised
+    spots: Denoised
+    geodesics: Array
+    """Coordinates of the cells, whose distances should resemble those between their places."""
+    coordinates: Array
+    density: Array
+    alpha: float
+    epsilon: float | None
+    rho: Rho
+    device: Device
+
+    def take(self, rows: Array, columns: Array) -> Self:
+        """Some cells and spots, which stand for all."""
+        return replace(
+            self,
+            cells=self.cells.take(rows),
+            spots=self.spots.take(columns),
+            geodesics=self.geodesics[rows],
+            coordinates=self.coordinates[columns],
+            density=self.density[columns],
+        )
+
+    def pose(self, comparison: Comparison, epsilon: float) -> GromovProblem:
+        """The problem, with the genes compared in this way."""
+        own, other = self.cells.values, self.spots.values
+        cost = PointCloud(*comparison.points(own, other)) if own.shape[1] else no_cost((len(own), len(other)))
+        options: dict[str, Any] = {"epsilon": epsilon, "rho": self.rho, "device": self.device}
+        return pose_gromov(*self._geometries, cost, self.alpha, None, self.density / self.density.sum(), **options)
+
+    @cached_property
+    def _geometries(self) -> tuple[FactoredGeometry, FactoredGeometry]:
+        return FactoredGeometry.of_points(self.geodesics), FactoredGeometry.of_points(self.coordinates)
+
+
+class Fit(NamedTuple):
+    """A plan on the samples, and what was learned with it."""
+
+    plan: EntropicCoupling
+    comparison: Comparison
+    epsilon: float
+    loss: float
+    """The genes' misfit plus the distortion, as a share of those of the independent plan."""
+    convergence: Convergence
+
+
+def best_fit(sample: Section) -> tuple[Fit, float]:
+    """The best plan, and by what share the best one in another orientation is worse: inf if none was found."""
+    comparison = Comparison.of(sample.cells, sample.spots, sample.device)
+    fits = [_settle(sample, comparison, None, _HOTTEST)]
+    if sample.alpha >= _SEARCH_FROM:
+        fits += [_settle(sample, comparison, start, _WARM) for start in _orientations(sample)]
+    best, *others = sorted(fits, key=lambda fit: fit.loss)
+    xy = sample.coordinates - sample.coordinates.mean(0)
+    places, reach = best.plan.barycenters(xy), _ELSEWHERE * np.sqrt(xy.var(0).sum())
+    rivals = (fit for fit in others if np.linalg.norm(fit.plan.barycenters(xy) - places, axis=1).mean() > reach)
+    return best, next((fit.loss / max(best.loss, 1e-12) - 1 for fit in rivals), np.inf)
+
+
+def _settle(section: Section, comparison: Comparison, start: Coupling | None, epsilon: float) -> Fit:
+    """Alternate between the plan, the tissue's units and the blur, until the plan and the blur stay.
+
+    The plan is held at a mass of 1 in the quadratic term, which a low rho would otherwise empty.
+    """
+    epsilon, g, trace = max(epsilon, section.epsilon or 0), None, []
+    # Masses that gather on the best fits would draw the units after them, and the plan would collapse.
+    tempering = min(sum(as_rhos(section.rho)) / (2 * _STABLE_RHO), 1)
+    while True:
+        problem = section.pose(comparison, epsilon)
+        before = (independent(problem) if start is None else lend(problem, start)).summary
+        start = plan = sinkhorn(problem.around(before, penalized=False)[0], *_ROUGH, g)
+        after = problem.summarize(plan)
+        after, g = after.scaled(1 / after.mass), plan.potentials[1]
+        misfit, distortion = problem.linear_weight * after.linear, problem.quadratic_weight * after.distortion(after)
+        blur = _BLUR_PER_MISFIT * misfit + _BLUR_PER_DISTORTION * section.alpha * distortion
+        wanted = section.epsilon or max(blur, _SHARPEST)
+        trace.append(max(problem.change(before, after), abs(wanted / epsilon - 1) / 2))
+        if trace[-1] <= _SETTLED or len(trace) == _MOST_ROUNDS:
+            report = Convergence(trace[-1] <= _SETTLED, len(trace), trace[-1], _SETTLED, tuple(trace))
+            return Fit(plan, comparison, section.epsilon or epsilon, misfit + distortion, report)
+        comparison = comparison.calibrated(after.rows**tempering, after.columns**tempering)
+        epsilon = max(wanted, _COOLING * epsilon)
+
+
+def _orientations(section: Section) -> list[SparseCoupling]:
+    """Plans that lay the cells' longest axes along the section's, in every direction."""
+    own, other = _whitened(section.geodesics), _whitened(section.coordinates)
+    d = min(own.shape[1], other.shape[1])
+    if not d:
+        return []
+    tree, turned = cKDTree(other[:, :d]), [own[:, :d] * signs for signs in product((1, -1), repeat=d)]
+    nearest = [tree.query(points)[1][:, None] for points in turned]
+    return [SparseCoupling(from_rows(spots, np.ones(spots.shape), len(other))) for spots in nearest]
+
+
+def _whitened(points: Array) -> Array:
+    axes, spreads, _ = np.linalg.svd(points - points.mean(0), full_matrices=False)
+    return axes[:, spreads * safe_inverse(spreads[:1]) > 1e-3] * np.sqrt(len(points))

@@ -1,0 +1,158 @@
+"""What a spatial mapping carries between the cells and the tissue: genes, proportions and labels."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from .._anndata.coordinates import read_coordinates
+from .._anndata.expression import Expression
+from .._anndata.mapped import KEY, Mapped
+from .._anndata.panel import find_genes, stacked, whole_expression
+from .._log import progress
+from .._settings import settings
+from ..ot import SparseCoupling
+from ..ot._checks import require_choice
+from ..ot._threads import blocks, run_all
+from ..ot._types import Array
+from ..steps._label_transfer import through_coupling
+from ..steps._representation import dense
+from ._labels import _known_labels, transfer_labels
+
+_BLOCK_VALUES = 2**26
+
+
+def impute_genes(
+    cells: AnnData,
+    tissue: AnnData,
+    genes: Sequence[str] | str | None = None,
+    *,
+    key: str = KEY,
+    layer: str | None = None,
+) -> AnnData:
+    """Estimate the cells' genes at the tissue's spots: each spot gets the mean of the cells mapped to it.
+
+    Parameters
+    ----------
+    cells, tissue
+        After `spatial_map`.
+    genes
+        Any of the cells' genes; by default all.
+    key
+        The key of the mapping.
+    layer
+        The cells' layer to read; by default what the mapping read. Counts are normalised, and log1p is taken.
+
+    Returns
+    -------
+    An AnnData of spots × genes, with the tissue's `obs`, coordinates and images, ready for spatial plots.
+    """
+    mapped = Mapped.of(cells, tissue, key)
+    columns = np.arange(cells.n_vars) if genes is None else find_genes(cells, genes, "cells")
+    settings.require_memory(4.0 * tissue.n_obs * len(columns), "The imputed expression", "Name fewer genes")
+    expression = whole_expression(cells, mapped.layer("cells") if layer is None else layer).select(columns)
+    spatial_key, var = mapped.record["params"]["spatial_key"], _frame(cells.var).iloc[columns]
+    return AnnData(
+        _means(mapped.shares("tissue", np.float32), expression),
+        obs=_frame(tissue.obs),
+        var=var if genes is None else var.set_axis([genes] if isinstance(genes, str) else list(map(str, genes))),
+        obsm={spatial_key: read_coordinates(tissue, spatial_key)},
+        uns={
+            name: deepcopy(value) for name, value in tissue.uns.items() if name == "spatial" or name.endswith("_colors")
+        },
+    )
+
+
+def spot_proportions(cells: AnnData, tissue: AnnData, label_key: str, *, key: str = KEY) -> pd.DataFrame:
+    """Estimate what share of each spot each type of cell makes up.
+
+    Parameters
+    ----------
+    cells, tissue
+        After `spatial_map`.
+    label_key
+        The cells' column of types. Cells with NaN or "unknown" there are left out.
+    key
+        The key of the mapping.
+
+    Returns
+    -------
+    Spots × types. Each row sums to 1, or is NaN if no labelled cell maps to that spot.
+    """
+    labels, names = _known_labels(cells, label_key)
+    coupling = Mapped.of(cells, tissue, key).coupling.T
+    shares = through_coupling(coupling, labels)[0]
+    shares[coupling.barycenters(labels >= 0) == 0] = np.nan
+    return pd.DataFrame(shares, tissue.obs_names.copy(), pd.Index(names, name=label_key))
+
+
+def map_labels(
+    cells: AnnData,
+    tissue: AnnData,
+    label_key: str,
+    *,
+    to: Literal["tissue", "cells"] = "tissue",
+    key: str = KEY,
+    min_probability: float = 0.5,
+    key_added: str | None = None,
+    copy: bool = False,
+) -> AnnData | None:
+    """Give spots the cells' labels, or cells the tissue's. One whose kind the other side lacks is "unknown".
+
+    Parameters
+    ----------
+    cells, tissue
+        After `spatial_map`.
+    label_key
+        The column of known labels, on the side that gives them.
+    to
+        The side that gets them.
+    key
+        The key of the mapping.
+    min_probability, key_added, copy
+        As in `transfer_labels`.
+
+    Returns
+    -------
+    None, or a copy of the side that gets the labels. It writes there what `transfer_labels` does:
+    `obs["transferred"]`, `obs["transferred_probability"]` and `obsm["transferred_probabilities"]`.
+    """
+    require_choice(to, ("tissue", "cells"), "to")
+    mapped = Mapped.of(cells, tissue, key)
+    asked, labeled = (tissue, cells) if to == "tissue" else (cells, tissue)
+    coupling = SparseCoupling(sparse.diags(1.0 * mapped.is_matched(asked)) @ mapped.shares(to))
+    return transfer_labels(
+        asked,
+        label_key,
+        labeled=labeled,
+        coupling=coupling,
+        min_probability=min_probability,
+        key_added=key_added,
+        copy=copy,
+    )
+
+
+def _frame(table: pd.DataFrame) -> pd.DataFrame:
+    return table.to_memory() if hasattr(table, "to_memory") else table.copy()  # a lazy AnnData has no DataFrames
+
+
+def _means(shares: sparse.csr_matrix, expression: Expression) -> Array:
+    """shares @ expression, with only a block of the cells' genes dense at a time."""
+    (m, n), count = shares.shape, len(expression.genes)
+    out, parts = np.empty((m, count), np.float32), [(rows, shares[rows]) for rows in blocks(m, 512)]
+
+    def fill(columns: slice) -> None:
+        values = np.ascontiguousarray(dense(stacked(expression.select(np.arange(count)[columns]))))
+
+        def multiply(part: tuple[slice, sparse.csr_matrix]) -> None:
+            out[part[0], columns] = part[1] @ values
+
+        run_all(multiply, parts)
+
+    for columns in progress(blocks(count, _BLOCK_VALUES // n), "Imputing"):
+        fill(columns)
+    return out
