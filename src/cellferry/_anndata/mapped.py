@@ -11,7 +11,8 @@ from ..ot import SparseCoupling
 from ..ot._coupling import safe_inverse
 from ..ot._sparse_cost import with_data
 from ..ot._types import Array
-from .cells import lookup
+from .cells import Cells, Design, lookup
+from .panel import Panel, paired_among, whole_expression
 from .plans import StoredPlans
 from .results import Slots
 
@@ -50,6 +51,19 @@ class Mapped:
     def layer(self, role: str) -> str | None:
         """Which of the "cells" or of the "tissue" was read."""
         return self.record["layers"].get(role)
+
+    def panel(self) -> Panel:
+        """The genes that the mapping used, read again."""
+        columns = paired_among(self.cells, self.tissue, self.record["genes"])
+        own, other = (
+            whole_expression(self.cells, self.layer("cells")),
+            whole_expression(self.tissue, self.layer("tissue")),
+        )
+        return Panel.of(own, other, *columns)
+
+    def sections(self) -> dict[str, Array]:
+        """Each section's rows in the tissue."""
+        return Design.of(Cells.of(self.tissue), self.record["params"].get("slice_key")).rows
 
     def shares(self, to: str, dtype: Any = float) -> sparse.csr_matrix:
         """For each row of the "cells" or of the "tissue", the shares of its mass by the other side's rows."""

@@ -13,12 +13,13 @@ from scipy import sparse
 from .._log import info
 from .._settings import settings
 from ..ot._types import Array
-from ..steps._representation import variable_genes
+from ..steps._representation import dense, variable_genes
 from .cells import Cells, listed
-from .expression import _LARGEST_LOG, _PANEL_GENES, Expression, _log_normalized, unique_genes
+from .expression import _LARGEST_LOG, _PANEL_GENES, Expression, unique_genes
+from .source import _log_normalized
 
 _MOST_GENES = 1000
-_FEWEST_FOR_TOTALS = 10  # the total of fewer genes is signal, not depth
+FEWEST_FOR_TOTALS = 10  # the total of fewer genes is signal, not depth
 _TYPICAL = 5  # the mean that intensities are scaled to, as if they were counts
 _ENSEMBL = r"(?i)ENS[A-Z]*G\d{6,}"
 
@@ -56,10 +57,20 @@ def paired_genes(cells: AnnData, tissue: AnnData) -> tuple[Array, Array]:
     return own[order], other[order]
 
 
+def paired_among(cells: AnnData, tissue: AnnData, genes: Any) -> tuple[Array, Array]:
+    """`paired_genes`, for only these genes of the cells."""
+    (own, other), wanted = paired_genes(cells, tissue), find_genes(cells, genes, "cells")
+    if len(missing := np.setdiff1d(wanted, own)):
+        raise KeyError(f"The tissue lacks the genes {listed(cells.var_names[missing])}.")
+    kept = np.isin(own, wanted)
+    return own[kept], other[kept]
+
+
 def find_genes(adata: AnnData, genes: Any, role: str) -> Array:
     """The columns of the genes that a user names, in `var_names` or a column of `var`, in any case."""
     wanted = pd.Index([genes] if isinstance(genes, str) else list(genes)).astype(str)
-    distinct, columns = wanted.unique(), {}
+    distinct = wanted.unique()
+    columns: dict[str, int] = {}
     for _, names in _identifiers(adata):
         found, places = _paired(distinct, names)
         columns = dict(zip(distinct[found], places, strict=True)) | columns
@@ -128,7 +139,7 @@ class Panel:
             own, other = own[kept], other[kept]
         is_panel = len(tissue.genes) <= _PANEL_GENES
         totalled = tissue.sources[0].factors is not None
-        if len(tissue.genes) < _FEWEST_FOR_TOTALS and totalled:
+        if len(tissue.genes) < FEWEST_FOR_TOTALS and totalled:
             tissue = replace(tissue, sources=(replace(tissue.sources[0], factors=np.ones(len(tissue.cells))),))
         sides = [stacked(side.select(columns)) for side, columns in ((cells, own), (tissue, other))]
         if linear := [side for side in (0, 1) if sides[side].min() >= 0 and sides[side].max() > _LARGEST_LOG]:
@@ -142,9 +153,9 @@ class Panel:
     def values(self, genes: Array | slice = slice(None)) -> tuple[Any, Any]:
         """The cells' and the spots' values of some of the genes, as they are to be compared."""
         sides = self.cells[:, genes], self.spots[:, genes]
-        if not self.by_own_totals or sides[0].shape[1] < _FEWEST_FOR_TOTALS:
+        if not self.by_own_totals or sides[0].shape[1] < FEWEST_FOR_TOTALS:
             return sides
-        counts = [_unlogged(side) for side in sides]
+        counts = [unlogged(side) for side in sides]
         totals = [side @ np.ones(side.shape[1]) for side in counts]
         target = np.median(totals[1][totals[1] > 0]) if totals[1].any() else 1.0
         own, other = (
@@ -153,13 +164,12 @@ class Panel:
         return own, other
 
 
-def _unlogged(values: Any) -> Any:
+def unlogged(values: Any) -> Any:
+    """The inverse of log1p, dense or sparse."""
     return values.expm1() if sparse.issparse(values) else np.expm1(values)
 
 
 def _has_equal_totals(expression: Expression) -> bool:
-    block = next(expression.read())[1]
-    totals = _unlogged(
-        block.minimum(_LARGEST_LOG) if sparse.issparse(block) else np.minimum(block, _LARGEST_LOG)
-    ) @ np.ones(block.shape[1])
-    return bool(totals.any() and np.ptp(totals[totals > 0]) < 0.01 * totals.max())
+    """Whether these are logarithms of counts that were normalised over just these genes."""
+    totals = np.expm1(np.minimum(dense(expression.sources[0].sample()), _LARGEST_LOG)).sum(1)
+    return bool((totals > 0).any() and np.ptp(totals[totals > 0]) < 0.01 * totals.max())

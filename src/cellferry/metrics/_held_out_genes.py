@@ -9,7 +9,7 @@ import pandas as pd
 from anndata import AnnData
 
 from ..pipelines import SpatialMapping
-from ..pipelines._mapping import N_FOLDS, summarized
+from ..pipelines._mapping_scores import N_FOLDS, summarized
 
 
 def held_out_genes(
@@ -44,7 +44,7 @@ def held_out_genes(
     A row for each setting and one for the baseline, best first: the `method`, the `alpha` and `epsilon` used, the
     mean `pearson` and the `median_pearson` over genes, and the share of genes for which it `beats_neighbors`.
     """
-    grid = list(product(*(values if np.iterable(values) else [values] for values in (alpha, epsilon))))
+    grid: list[Any] = list(product(*(values if np.iterable(values) else [values] for values in (alpha, epsilon))))
     if not grid:
         raise ValueError("alpha and epsilon each need at least one value.")
     scores = SpatialMapping(**options).cross_validate(cells, tissue, grid, n_folds)

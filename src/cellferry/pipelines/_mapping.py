@@ -20,14 +20,12 @@ from ..ot._types import Device, Seed
 from ..steps._mapping.mapping import Mapper, SectionMap
 from ..steps._mapping.places import places
 from ..steps._mapping.section import OPEN_BELOW
-from ..steps._mapping.validation import held_out_scores
 from ._base import _storable
 from ._mapping_inputs import MappingInputs
+from ._mapping_scores import N_FOLDS, gene_scores, tuned
 
 STATUSES = ["placed", "two places", "absent"]
-N_FOLDS = 5
 _NO_FIT_ABOVE = 0.8
-_ALPHA_FACTORS, _EPSILON_FACTORS = (0, 1, 3), (0.5, 1, 2)
 
 
 @dataclass(kw_only=True)
@@ -68,7 +66,7 @@ class SpatialMapping:
         mapper, inputs = self._mapper(), self._inputs(cells, tissue)
         record: dict[str, Any] = {}
         if self.tune:
-            mapper, record["tuning"] = self._tuned(mapper, inputs)
+            mapper, record["tuning"] = tuned(mapper, inputs)
         maps = inputs.map(mapper)
         record["sections"] = _report(maps, inputs.section_names)
         coupling = _joined(maps, tissue.n_obs)
@@ -89,7 +87,7 @@ class SpatialMapping:
         spots_matched = np.empty(tissue.n_obs, np.float32)
         for one in maps:
             spots_matched[one.spots] = one.plan.spots_matched
-        entries = self._of_cells(maps, inputs, slots), ({slots.matched: spots_matched}, {})
+        entries: list[Any] = [self._of_cells(maps, inputs, slots), ({slots.matched: spots_matched}, {})]
         for role, part, rows, (obs, obsm) in zip(("cells", "tissue"), both.parts, both.slices, entries, strict=True):
             obsm = obsm | {key: values[rows] for key, values in stored.items()}
             write(Cells.of(part), slots, TOOL, record | {"role": role}, obs=obs, obsm=obsm)
@@ -105,7 +103,9 @@ class SpatialMapping:
     ) -> pd.DataFrame:
         """Correlations on held-out shared genes, for each pair of alpha and epsilon, and for nearest neighbours."""
         mapper, inputs = self._mapper(), self._inputs(cells, tissue)
-        return _scores(inputs, [replace(mapper, alpha=alpha, epsilon=epsilon) for alpha, epsilon in settings], n_folds)
+        return gene_scores(
+            inputs, [replace(mapper, alpha=alpha, epsilon=epsilon) for alpha, epsilon in settings], n_folds
+        )
 
     def _mapper(self) -> Mapper:
         return Mapper(**{option.name: getattr(self, option.name) for option in fields(Mapper)})
@@ -113,19 +113,6 @@ class SpatialMapping:
     def _inputs(self, cells: AnnData, tissue: AnnData) -> MappingInputs:
         names = "spatial_key", "slice_key", "density_key", "genes", "layer", "use_rep", "n_pcs"
         return MappingInputs.of(cells, tissue, self._mapper(), **{name: getattr(self, name) for name in names})
-
-    def _tuned(self, mapper: Mapper, inputs: MappingInputs) -> tuple[Mapper, pd.DataFrame]:
-        """The best of a grid around the defaults, for whichever of alpha and epsilon is not given."""
-        maps = inputs.map(mapper)
-        alpha, epsilon = maps[0].alpha, float(np.median([one.epsilon for one in maps]))
-        alphas = [min(alpha * factor, 0.9) for factor in _ALPHA_FACTORS] if self.alpha is None else [alpha]
-        epsilons = [epsilon * factor for factor in _EPSILON_FACTORS] if self.epsilon is None else [epsilon]
-        table = summarized(
-            _scores(inputs, [replace(mapper, alpha=a, epsilon=e) for a in alphas for e in epsilons], N_FOLDS)
-        )
-        best = table[table["method"] == "mapping"].iloc[0]
-        info(f"held-out genes chose alpha={best['alpha']:.3g} and epsilon={best['epsilon']:.3g}")
-        return replace(mapper, alpha=best["alpha"], epsilon=best["epsilon"]), table
 
     def _of_cells(
         self, maps: list[SectionMap], inputs: MappingInputs, slots: Slots
@@ -155,36 +142,6 @@ class SpatialMapping:
         if self.slice_key is not None:
             obs[f"{slots.name}_slice"] = pd.Categorical.from_codes(homes, inputs.section_names)
         return obs, {positions_key(slots): first, f"{slots.name}_alternative": second}
-
-
-def summarized(scores: pd.DataFrame) -> pd.DataFrame:
-    """A row for each setting, best first, from a row for each setting and gene."""
-    baseline = scores[scores["method"] != "mapping"].set_index("gene")["pearson"]
-    groups = scores.assign(better=scores["pearson"] > scores["gene"].map(baseline)).groupby("setting")
-    table = groups.agg(
-        method=("method", "first"),
-        alpha=("alpha", "first"),
-        epsilon=("epsilon", "first"),
-        pearson=("pearson", "mean"),
-        median_pearson=("pearson", "median"),
-        beats_neighbors=("better", "mean"),
-    )
-    table.loc[table["method"] != "mapping", "beats_neighbors"] = np.nan
-    return table.sort_values("pearson", ascending=False, kind="stable").reset_index(drop=True)
-
-
-def _scores(inputs: MappingInputs, mappers: list[Mapper], n_folds: int) -> pd.DataFrame:
-    found = held_out_scores(
-        inputs.panel.values, len(inputs.panel.columns), inputs.context, inputs.tissue, inputs.states, mappers, n_folds
-    )
-    tables = [
-        pd.DataFrame(
-            {"setting": place, "method": "mapping" if place < len(mappers) else "nearest neighbors"}
-            | {"alpha": alpha, "epsilon": epsilon, "gene": inputs.gene_names, "pearson": pearson}
-        )
-        for place, (alpha, epsilon, pearson) in enumerate(found)
-    ]
-    return pd.concat(tables, ignore_index=True).dropna(subset="pearson")
 
 
 def _joined(maps: list[SectionMap], n_spots: int) -> SparseCoupling:

@@ -11,7 +11,7 @@ from anndata import AnnData
 from .._anndata.cells import Cells, Design, listed, lookup
 from .._anndata.coordinates import read_coordinates
 from .._anndata.expression import Expression
-from .._anndata.panel import Panel, find_genes, paired_genes, whole_expression
+from .._anndata.panel import Panel, paired_among, paired_genes, whole_expression
 from .._anndata.space import _VARIABLE_GENES, N_PCS, Representation
 from ..ot._checks import as_weights, require_count
 from ..ot._types import Array
@@ -109,14 +109,7 @@ def _shared(cells: AnnData, tissue: AnnData, genes: Sequence[str] | None, alpha:
                 "With alpha=1, or a tissue without genes, only the shapes count: leave out genes and alpha."
             )
         return np.empty(0, int), np.empty(0, int)
-    own, other = paired_genes(cells, tissue)
-    if genes is None:
-        return own, other
-    wanted = find_genes(cells, genes, "cells")
-    if len(missing := np.setdiff1d(wanted, own)):
-        raise KeyError(f"The tissue lacks the genes {listed(cells.var_names[missing])}.")
-    kept = np.isin(own, wanted)
-    return own[kept], other[kept]
+    return paired_genes(cells, tissue) if genes is None else paired_among(cells, tissue, genes)
 
 
 def _other_genes(expression: Expression, shared: Array, n_pcs: int) -> Array:

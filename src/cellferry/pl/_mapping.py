@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from .._anndata.cells import Cells, Design, as_keys, batch_name, listed
+from .._anndata.cells import as_keys, batch_name, listed
 from .._anndata.coordinates import read_coordinates
 from .._anndata.mapped import KEY, Mapped
 from .._anndata.panel import find_genes, paired_genes, stacked, whole_expression
@@ -114,7 +114,7 @@ def mapped_cells(
     if unknown := [name for name in names if name not in known]:
         raise KeyError(f"obs[{label_key!r}] lacks {listed(unknown)}; it has {listed(known)}.")
     shares, xy, is_matched = (
-        spot_proportions(cells, tissue, label_key, key=key),
+        spot_proportions(cells, tissue, label_key, deconvolve=False, key=key),
         _layout(mapped, slices),
         mapped.is_matched(cells),
     )
@@ -124,7 +124,7 @@ def mapped_cells(
         present, values = is_matched[labels == known.index(name)], shares[name].to_numpy()
         caption = f"{len(present):,} cells" + ("" if present.all() else f", {1 - present.mean():.0%} absent")
         # A scale of its own would make an absent type look as strong as any.
-        _draw(panel, xy, values, size, caption, "share of spot", (0, max(np.nanmax(values), 0.25)))
+        _draw(panel, xy, values, size, caption, "share of spot", (0, np.nanmax(np.append(values, 0.25))))
         panel.set_title(shortened(name), **LITERAL)
     for panel in axes.flat[len(names) :]:
         panel.set_axis_off()
@@ -143,7 +143,7 @@ def _layout(mapped: Mapped, slices: Any) -> Array:
     points = read_coordinates(mapped.tissue, params["spatial_key"])[:, :2]
     if slices is not None and "slice_key" not in params:
         raise ValueError("slices names sections, but the mapping had no slice_key.")
-    rows = Design.of(Cells.of(mapped.tissue), params.get("slice_key")).rows
+    rows = mapped.sections()
     names = (
         sorted(rows) if slices is None else [batch_name(name, list(rows), "The section") for name in as_keys(slices)]
     )

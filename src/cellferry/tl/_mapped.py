@@ -12,14 +12,15 @@ from scipy import sparse
 from .._anndata.coordinates import read_coordinates
 from .._anndata.expression import Expression
 from .._anndata.mapped import KEY, Mapped
-from .._anndata.panel import find_genes, stacked, whole_expression
-from .._log import progress
+from .._anndata.panel import FEWEST_FOR_TOTALS, find_genes, stacked, unlogged, whole_expression
+from .._log import info, progress
 from .._settings import settings
 from ..ot import SparseCoupling
 from ..ot._checks import require_choice
 from ..ot._threads import blocks, run_all
 from ..ot._types import Array
 from ..steps._label_transfer import through_coupling
+from ..steps._mapping.deconvolution import deconvolved
 from ..steps._representation import dense
 from ._labels import _known_labels, transfer_labels
 
@@ -67,7 +68,9 @@ def impute_genes(
     )
 
 
-def spot_proportions(cells: AnnData, tissue: AnnData, label_key: str, *, key: str = KEY) -> pd.DataFrame:
+def spot_proportions(
+    cells: AnnData, tissue: AnnData, label_key: str, *, deconvolve: bool = True, key: str = KEY
+) -> pd.DataFrame:
     """Estimate what share of each spot each type of cell makes up.
 
     Parameters
@@ -76,17 +79,29 @@ def spot_proportions(cells: AnnData, tissue: AnnData, label_key: str, *, key: st
         After `spatial_map`.
     label_key
         The cells' column of types. Cells with NaN or "unknown" there are left out.
+    deconvolve
+        Refine the plan's shares, so that each spot's genes are a mixture of the types' means. That needs 10 shared
+        genes, not scaled to negative values. False gives the plan's own shares.
     key
         The key of the mapping.
 
     Returns
     -------
-    Spots × types. Each row sums to 1, or is NaN if no labelled cell maps to that spot.
+    Spots × types. Each row sums to 1, or is NaN if no labelled cell is like that spot.
     """
     labels, names = _known_labels(cells, label_key)
-    coupling = Mapped.of(cells, tissue, key).coupling.T
-    shares = through_coupling(coupling, labels)[0]
-    shares[coupling.barycenters(labels >= 0) == 0] = np.nan
+    mapped = Mapped.of(cells, tissue, key)
+    shares = through_coupling(mapped.coupling.T, labels)[0]
+    known = mapped.is_matched(tissue) & (mapped.coupling.T.barycenters(labels >= 0) > 0)
+    if deconvolve and len(mapped.record["genes"]) >= FEWEST_FOR_TOTALS:
+        own, other = mapped.panel().values()
+        if min(own.min(), other.min()) >= 0:
+            own, other = unlogged(own), unlogged(other)
+            for rows in filter(len, (rows[known[rows]] for rows in mapped.sections().values())):
+                shares[rows] = deconvolved(shares[rows], own, labels, other[rows])
+        else:
+            info("the genes are scaled to negative values, so the proportions are the plan's, without deconvolution")
+    shares[~known] = np.nan
     return pd.DataFrame(shares, tissue.obs_names.copy(), pd.Index(names, name=label_key))
 
 

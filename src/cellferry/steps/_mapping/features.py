@@ -1,10 +1,12 @@
 """The shared genes as cells and spots are compared on them: denoised, in the cells' units, and weighed."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from scipy.spatial import cKDTree
+from scipy.spatial.distance import cdist
 
 from ...ot import nearest_neighbors
 from ...ot._coupling import from_rows, safe_inverse
@@ -15,6 +17,8 @@ from .._representation import Blocks, PrincipalAxes, dense
 _MOST_FEATURES = 50
 _RINGS = 6, 24  # neighbouring spots: the adjacent ones, and a wider patch
 _RIDGE = 0.01
+_FAR = 2.5
+_CROWD = 0.5  # the squared radius within which points crowd each other, as a share of the total variance
 _CONSTANT = 1e-6  # a spread of this share of the values is rounding
 _SHRINK = 0.5  # what the context cannot predict is noise in part, and in part what this gene alone knows
 _QUIETEST, _LEAST_VARIANCE = 0.02, 0.05  # shares of a feature's variance
@@ -29,7 +33,13 @@ def as_features(cells: Any, spots: Any) -> tuple[Array, Array]:
 
 
 def _reader(values: Any) -> Blocks:
-    return lambda: ((rows, values[rows]) for rows in blocks(values.shape[0], 2**23 // values.shape[1]))
+    def read(
+        job: Callable[..., Any] | None = None, *per_cell: Array, costly: bool = False
+    ) -> Iterator[tuple[slice, Any]]:
+        for rows in blocks(values.shape[0], 2**23 // values.shape[1]):
+            yield rows, values[rows] if job is None else job(values[rows], *(column[rows] for column in per_cell))
+
+    return read
 
 
 @dataclass(frozen=True)
@@ -75,15 +85,14 @@ class Comparison:
     offsets: Array
 
     @classmethod
-    def of(cls, cells: Denoised, spots: Denoised, device: Device) -> Self:
-        """Start from equal units or from equal means and spreads, whichever lays the spots nearer to cells.
+    def as_given(cls, cells: Denoised, spots: Denoised) -> Self:
+        """For a tissue in the cells' own units."""
+        return cls(cells, spots, 1.0 * (spots.values.var(0) > 0), np.zeros(len(cells.noise)))
 
-        The first suits a tissue that has only some of the cells' types, and the second a tissue from another assay.
-        """
-        k = len(cells.noise)
-        given = cls(cells, spots, 1.0 * (spots.values.var(0) > 0), np.zeros(k))
-        matched = given.calibrated(np.ones(len(cells.values)), np.ones(len(spots.values)))
-        return min(matched, given, key=lambda start: start._remoteness(device)) if k else given
+    def guesses(self) -> list[Self]:
+        """For another assay: one if the two sides have like shares of the types, and one if they do not."""
+        sides = self.cells.values, self.spots.values
+        return [self.calibrated(*(np.ones(len(side)) for side in sides)), self.calibrated(*map(_evening, sides))]
 
     def calibrated(self, cell_masses: Array, spot_masses: Array) -> Self:
         """With equal means and spreads under these masses, so that types which one side lacks do not count."""
@@ -101,11 +110,23 @@ class Comparison:
         weights = (self.gains > 0) * np.sqrt(np.sqrt(variances) * safe_inverse(noise))
         return cells * weights, (spots * self.gains + self.offsets) * weights
 
-    def _remoteness(self, device: Device) -> float:
-        """A spot's distance to the nearest cell, over that to the nearest other spot."""
-        spots = self.spots.values * self.gains + self.offsets
-        across, within = (nearest_neighbors(spots, other, k=1, device=device)[1] for other in (self.cells.values, None))
-        return float(across.mean() / (within.mean() + 1e-300))
+    def remoteness(self, device: Device) -> float:
+        """How far spots are from cells, against how far each are from their own kind: 2 if the two mix."""
+        cells, spots = self.cells.values, self.spots.values * self.gains + self.offsets
+        nearest, across = nearest_neighbors(spots, cells, k=1, device=device)
+        own, other = (nearest_neighbors(side, k=1, device=device)[1] for side in (cells, spots))
+        # Capped, so that the spots of a type which the cells lack cannot outweigh a good fit of the rest.
+        spacings = (within.mean() + 1e-300 for within in (own[nearest], other))
+        return float(sum(np.minimum(across / spacing, _FAR).mean() for spacing in spacings))
+
+
+def _evening(values: Array) -> Array:
+    """Weights under which every kind counts alike, however common it is."""
+    points = standard(values)
+    crowds = np.exp(-cdist(points, points[:: 1 + len(points) // 300], "sqeuclidean") / (_CROWD * points.shape[1])).mean(
+        1
+    )
+    return 1 / np.maximum(crowds, 0.1 * crowds.mean())
 
 
 def standard(values: Array) -> Array:

@@ -89,6 +89,9 @@ class Mapper:
         rng = np.random.default_rng(self.rng)
         with serial_blas():
             own, other = as_features(*shared)
+            varies = [np.ptp(own, axis=0) * np.ptp(other[spots], axis=0) > 0 for spots in tissue.sections]
+            if own.shape[1] and not np.any(varies, axis=1).all():
+                raise ValueError("None of the shared genes varies both among the cells and within every section.")
             n_features, cells = own.shape[1], Denoised.of(own, context)
             if states is None:
                 states = _leading(np.hstack([own, context]))
@@ -99,26 +102,13 @@ class Mapper:
             geodesics, pooling = _geodesics(states, rows, self.device), pooling_of(states, self.device)
             alpha = 1 / (1 + n_features) if self.alpha is None else self.alpha
             rho = self._rho(n_features, tissue.density is not None)
-            jobs, seed = [], rng.integers(2**32)
+            options, jobs, seed = (alpha, self.epsilon, rho, self.device), [], rng.integers(2**32)
+            density = np.ones(len(other)) if tissue.density is None else tissue.density
             for spots in tissue.sections:
+                spots = spots[np.lexsort((*other[spots, :3].T, *tissue.coordinates[spots].T))]
                 xy = tissue.coordinates[spots]
-                spots = spots[np.lexsort((*other[spots, :3].T, *xy.T))]
-                xy, density = (
-                    tissue.coordinates[spots],
-                    np.ones(len(spots)) if tissue.density is None else tissue.density[spots],
-                )
-                section = Section(
-                    cells,
-                    Denoised.of_spots(other[spots], xy),
-                    geodesics,
-                    xy,
-                    density,
-                    alpha,
-                    self.epsilon,
-                    rho,
-                    self.device,
-                )
-                columns = np.sort(np.random.default_rng(seed).permutation(np.flatnonzero(density))[:_SAMPLE])
+                section = Section(cells, Denoised.of_spots(other[spots], xy), geodesics, xy, density[spots], *options)
+                columns = np.sort(np.random.default_rng(seed).permutation(np.flatnonzero(density[spots]))[:_SAMPLE])
                 jobs.append(_Job(section, spots, (rows, columns), pooling, self.n_partners))
             maps = solve_each(_map_section, jobs, "Sections")
         return [_reordered(one, np.argsort(order)) for one in maps]

@@ -21,7 +21,9 @@ from .section import Fit, Section
 _TOL, _MAX_ITER = 1e-3, 2000
 _NOISE_PER_MISFIT = 0.135
 _EM_STEPS = 6
-_SCARCE, _DWINDLING = (0.0, 0.3), (0.6, 1.0)
+_SCARCE = 0.0, 0.3  # a kind's share of the other side, over its share of its own
+_FITTING = 0.85, 1.05  # the cost to the best partner, over what that partner's matches usually cost
+_REMOTE = 2.0, 4.0  # the same cost, over the plan's mean
 _LEAST_WEIGHT = 1e-4
 
 
@@ -42,12 +44,13 @@ def extend(section: Section, fit: Fit, sampled: tuple[Array, Array], pooling: sp
     pairs = np.repeat(np.arange(n, dtype=np.int32), np.diff(support.indptr)), support.indices
     matched = np.ones(n), np.ones(m)
     if problem.linear_weight and (misfit := _misfit(section, fit, sampled)) > 0:
-        likeness = with_data(support, np.exp(-np.minimum(problem.base.cost.entries(*pairs) / misfit, 500)))
-        spot_pooling = pooling_of(
-            fit.comparison.points(section.cells.values[:1], section.spots.values)[1], section.device
+        costs = with_data(support, problem.base.cost.entries(*pairs) / misfit)
+        spots = fit.comparison.points(section.cells.values[:1], section.spots.values)[1]
+        matched = (
+            _presence(costs, pooling, linear.b),
+            _presence(costs.T.tocsr(), pooling_of(spots, section.device), linear.a),
         )
-        matched = _presence(likeness, pooling, linear.b), _presence(likeness.T, spot_pooling, linear.a)
-        del likeness
+        del costs
     weights = linear.a if linear.rho[0] == np.inf else linear.a * np.maximum(matched[0] ** 2, _LEAST_WEIGHT)
     cost = SparseCost(with_data(support, linear.cost.entries(*pairs)))
     plan = sinkhorn(replace(linear, cost=cost, a=weights / weights.sum()), _TOL, _MAX_ITER, g)
@@ -90,15 +93,20 @@ def _misfit(section: Section, fit: Fit, sampled: tuple[Array, Array]) -> float:
     return _NOISE_PER_MISFIT * summary.linear / summary.mass
 
 
-def _presence(likeness: sparse.spmatrix, pooling: sparse.csr_matrix, weights: Array) -> Array:
-    """From 0 to 1, whether the columns need each row's kind to be explained.
+def _presence(costs: sparse.csr_matrix, pooling: sparse.csr_matrix, weights: Array) -> Array:
+    """From 0 to 1, whether the columns hold each row's kind: if they need it to be explained, or it fits some well.
 
-    The columns are taken for a mixture of the rows, whose weights are fitted by EM and shared among neighbours. The
-    weight of a kind that the columns lack is small and keeps falling; that of a rare one stops.
+    For the first, they are taken for a mixture of the rows, whose weights are fitted by EM and shared among neighbours.
+    The second keeps a kind that is merely scarce.
     """
-    abundance = np.ones(likeness.shape[0])
+    likeness, abundance = with_data(costs, np.exp(-np.minimum(costs.data, 500))), np.ones(costs.shape[0])
     for _ in range(_EM_STEPS):
-        growth = likeness @ (weights * safe_inverse(likeness.T @ abundance)) * len(abundance)
-        abundance = pooling @ (pooling @ (abundance * growth))
-    trend = pooling @ (pooling @ np.minimum(growth, 3))
-    return np.maximum(ramp(abundance, *_SCARCE), ramp(trend, *_DWINDLING))
+        needed = abundance * (likeness @ (weights * safe_inverse(likeness.T @ abundance)))
+        abundance = pooling @ (pooling @ needed) * len(needed)
+    partners, ones = with_data(costs, np.sqrt(likeness.data)), np.ones(len(abundance))
+    usual = (with_data(costs, partners.data * costs.data).T @ ones) / (partners.T @ ones)
+    closest = np.minimum.reduceat(costs.data / (usual + 1e-9)[costs.indices], costs.indptr[:-1])
+    present = np.maximum(ramp(abundance, *_SCARCE), 1 - ramp(pooling @ (pooling @ np.minimum(closest, 3)), *_FITTING))
+    # Where each side has a kind of its own, the one is needed to explain the other, however badly.
+    cheapest = _NOISE_PER_MISFIT * np.minimum.reduceat(costs.data, costs.indptr[:-1])
+    return np.minimum(present, 1 - ramp(pooling @ np.minimum(cheapest, 2 * _REMOTE[1]), *_REMOTE))

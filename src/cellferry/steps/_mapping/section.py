@@ -19,10 +19,11 @@ from ...ot._types import Array, Device
 from .features import Comparison, Denoised
 
 _HOTTEST, _WARM, _COOLING, _SHARPEST = 0.2, 0.05, 0.6, 0.003
-_BLUR_PER_MISFIT, _BLUR_PER_DISTORTION = 0.27, 0.05
+_BLUR_PER_MISFIT, _BLUR_PER_DISTORTION = 0.27, 0.15
 _ROUGH = 0.02, 30
 _SETTLED, _MOST_ROUNDS = 0.01, 60
 _STABLE_RHO = 0.1
+_MIXED, _CLEARLY, _FEWEST_TO_JUDGE = 2.2, 0.97, 5
 _SEARCH_FROM = 0.1  # the alpha from which the shapes can hold a plan in a wrong orientation
 _ELSEWHERE = 0.3  # the mean move, in radii of the section, that makes a plan another one
 OPEN_BELOW = 0.1
@@ -71,6 +72,7 @@ class Fit(NamedTuple):
 
     plan: EntropicCoupling
     comparison: Comparison
+    focus: float
     epsilon: float
     loss: float
     """The genes' misfit plus the distortion, as a share of those of the independent plan."""
@@ -79,10 +81,9 @@ class Fit(NamedTuple):
 
 def best_fit(sample: Section) -> tuple[Fit, float]:
     """The best plan, and by what share the best one in another orientation is worse: inf if none was found."""
-    comparison = Comparison.of(sample.cells, sample.spots, sample.device)
-    fits = [_settle(sample, comparison, None, _HOTTEST)]
+    fits = [_in_best_units(sample)]
     if sample.alpha >= _SEARCH_FROM:
-        fits += [_settle(sample, comparison, start, _WARM) for start in _orientations(sample)]
+        fits += [_settle(sample, fits[0].comparison, fits[0].focus, start) for start in _orientations(sample)]
     best, *others = sorted(fits, key=lambda fit: fit.loss)
     xy = sample.coordinates - sample.coordinates.mean(0)
     places, reach = best.plan.barycenters(xy), _ELSEWHERE * np.sqrt(xy.var(0).sum())
@@ -90,14 +91,33 @@ def best_fit(sample: Section) -> tuple[Fit, float]:
     return best, next((fit.loss / max(best.loss, 1e-12) - 1 for fit in rivals), np.inf)
 
 
-def _settle(section: Section, comparison: Comparison, start: Coupling | None, epsilon: float) -> Fit:
+def _in_best_units(sample: Section) -> Fit:
+    """Of several ways to find the tissue's units, the first that no later one clearly beats."""
+    given = Comparison.as_given(sample.cells, sample.spots)
+    if not len(given.gains):
+        return _settle(sample, given, 0)
+    # Masses that gather on the best fits, as under a low rho, would draw the units after them until the plan collapsed.
+    focus = min(sum(as_rhos(sample.rho)) / (2 * _STABLE_RHO), 1)
+    plain, evened = given.guesses()
+    best = _settle(sample, plain, focus)
+    remoteness = best.comparison.remoteness(sample.device)
+    # Units that are free to move can fit a tissue of one or two types to the wrong ones, so the given ones compete.
+    for start, power in ((evened, focus), (given, 0)) if len(given.gains) >= _FEWEST_TO_JUDGE else ():
+        if remoteness < _MIXED:
+            break
+        fit = _settle(sample, start, power)
+        if (other := fit.comparison.remoteness(sample.device)) < _CLEARLY * remoteness and fit.convergence.converged:
+            best, remoteness = fit, other
+    return best
+
+
+def _settle(section: Section, comparison: Comparison, focus: float, start: Coupling | None = None) -> Fit:
     """Alternate between the plan, the tissue's units and the blur, until the plan and the blur stay.
 
-    The plan is held at a mass of 1 in the quadratic term, which a low rho would otherwise empty.
+    The units are fitted under the plan's marginals to the power `focus`; at 0 they are kept. The plan is held at a
+    mass of 1 in the quadratic term, which a low rho would otherwise empty.
     """
-    epsilon, g, trace = max(epsilon, section.epsilon or 0), None, []
-    # Masses that gather on the best fits would draw the units after them, and the plan would collapse.
-    tempering = min(sum(as_rhos(section.rho)) / (2 * _STABLE_RHO), 1)
+    epsilon, g, trace = max(_HOTTEST if start is None else _WARM, section.epsilon or 0), None, []
     while True:
         problem = section.pose(comparison, epsilon)
         before = (independent(problem) if start is None else lend(problem, start)).summary
@@ -110,8 +130,9 @@ def _settle(section: Section, comparison: Comparison, start: Coupling | None, ep
         trace.append(max(problem.change(before, after), abs(wanted / epsilon - 1) / 2))
         if trace[-1] <= _SETTLED or len(trace) == _MOST_ROUNDS:
             report = Convergence(trace[-1] <= _SETTLED, len(trace), trace[-1], _SETTLED, tuple(trace))
-            return Fit(plan, comparison, section.epsilon or epsilon, misfit + distortion, report)
-        comparison = comparison.calibrated(after.rows**tempering, after.columns**tempering)
+            return Fit(plan, comparison, focus, section.epsilon or epsilon, misfit + distortion, report)
+        if focus:
+            comparison = comparison.calibrated(after.rows**focus, after.columns**focus)
         epsilon = max(wanted, _COOLING * epsilon)
 
 

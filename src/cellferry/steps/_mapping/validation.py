@@ -51,7 +51,7 @@ def held_out_scores(
         scores[-1, hidden] = _correlations(
             [(guess, truth[rows]) for guess, rows in zip(guesses, tissue.sections, strict=True)]
         )
-    settings = [*(np.median(pairs, axis=0) for pairs in chosen), (np.nan, np.nan)]
+    settings = np.array([np.median(pairs, axis=0) for pairs in chosen] + [np.full(2, np.nan)])
     return [(alpha, epsilon, row) for (alpha, epsilon), row in zip(settings, scores, strict=True)]
 
 
