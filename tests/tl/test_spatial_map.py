@@ -33,7 +33,7 @@ def test_beats_nearest_neighbours_at_genes_and_positions(dims):
     assert not cells.uns["mapping"]["orientation_open"]
 
 
-def test_balanced_plan_without_shapes_is_sinkhorns():
+def test_balanced_plan_meets_its_marginals_and_resembles_pots():
     cells, tissue, _ = gradients(n=40, m=30)
     cf.tl.spatial_map(cells, tissue, alpha=0, rho=None, epsilon=0.1)
     plan = plan_of(cells, tissue)
@@ -90,6 +90,7 @@ def test_types_that_one_side_lacks_are_flagged_and_unknown():
         np.testing.assert_allclose(adata.obsm["transferred_probabilities"].sum(1), 1, rtol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:The shared genes")
 @pytest.mark.parametrize(
     ("sizes", "shift"),
     [(((240, 30, 30), (30, 30, 240)), 1), (((60,) * 4, (150, 0, 0, 0)), 0), (((200, 200, 8),) * 2, 1)],
@@ -102,6 +103,22 @@ def test_shares_of_the_types_may_differ(sizes, shift):
         cf.tl.spot_proportions(cells, tissue, "type").idxmax(axis=1) == tissue.obs["type"].astype(str)
     ).mean() > 0.98
     assert ((cells.obs["mapping_status"] == "absent") != cells.obs["type"].isin(tissue.obs["type"])).mean() > 0.98
+
+
+def test_names_that_do_not_mean_the_same_genes_warn():
+    cells, tissue, _ = gradients(shared=30)
+    tissue.X = np.roll(tissue.X, 7, axis=1)
+    with pytest.warns(UserWarning, match="do not vary together"):
+        cf.tl.spatial_map(cells, tissue)
+
+
+def test_a_wild_cell_and_spot_leave_the_rest_alone():
+    cells, tissue, _ = gradients()
+    cells.X, tissue.X = cells.X - 3, tissue.X - 3
+    clean = error(cf.tl.spatial_map(cells, tissue, copy=True)[0])
+    cells.X[0] = tissue.X[0] = 1000
+    cf.tl.spatial_map(cells, tissue)
+    assert error(cells[1:]) < 1.1 * clean
 
 
 def test_a_type_in_two_places_is_put_in_one_and_reported():

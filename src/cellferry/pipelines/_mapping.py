@@ -25,7 +25,7 @@ from ._mapping_inputs import MappingInputs
 from ._mapping_scores import N_FOLDS, gene_scores, tuned
 
 STATUSES = ["placed", "two places", "absent"]
-_NO_FIT_ABOVE = 0.8
+_UNRELATED_BELOW = 0.25
 
 
 @dataclass(kw_only=True)
@@ -128,12 +128,7 @@ class SpatialMapping:
                 one.plan.coupling.matrix[rows], inputs.tissue.coordinates[one.spots]
             )
         codes = np.where(matched < ABSENT_BELOW, 2, np.isfinite(second[:, 0]))
-        info(
-            ", ".join(
-                f"{count} cells {status}"
-                for count, status in zip(np.bincount(codes, minlength=3), STATUSES, strict=True)
-            )
-        )
+        info("placed {} cells; {} more fit two places, and {} are absent".format(*np.bincount(codes, minlength=3)))
         obs = {
             f"{slots.name}_status": pd.Categorical.from_codes(codes, STATUSES),
             slots.matched: matched.astype(np.float32),
@@ -162,14 +157,18 @@ def _report(maps: list[SectionMap], names: list[str]) -> pd.DataFrame:
         one.plan.coupling.convergence.warn_if_short(f"Sinkhorn{where}", "Raise n_partners or epsilon, or lower rho.")
     table = pd.DataFrame(
         {"slice": names}
-        | {name: [getattr(one, name) for one in maps] for name in ("alpha", "epsilon", "loss", "rival_gap")}
+        | {
+            name: [getattr(one, name) for one in maps]
+            for name in ("alpha", "epsilon", "loss", "agreement", "rival_gap")
+        }
         | {"orientation_open": [one.rival_gap < OPEN_BELOW for one in maps]}
         | {"converged": [one.convergence.converged and one.plan.coupling.converged for one in maps]}
     )
     for flags, message in (
         (
-            table["loss"] > _NO_FIT_ABOVE,
-            "The cells fit {} hardly better than at random, so their places may mean nothing.",
+            table["agreement"] < _UNRELATED_BELOW,
+            "The shared genes do not vary together in {} as they do among the cells, so the mapping may be wrong. "
+            "Check that the names mean the same genes, and that the tissue holds several of the cells' types.",
         ),
         (
             table["orientation_open"],

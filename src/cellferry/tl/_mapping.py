@@ -59,7 +59,7 @@ def spatial_map(
     epsilon
         The blur, relative to the mean cost. By default it follows how well the cells fit.
     rho
-        The price of missing a marginal, as in `cellferry.ot.solve`. By default 0.1, and more with under 20 genes.
+        The price of missing a marginal, as in `cellferry.ot.solve`. By default 0.1, rising to 2 with `alpha`.
     n_partners
         How many likeliest partners each cell and each spot keeps.
     tune

@@ -17,7 +17,9 @@ from .._representation import Blocks, PrincipalAxes, dense
 _MOST_FEATURES = 50
 _RINGS = 6, 24  # neighbouring spots: the adjacent ones, and a wider patch
 _RIDGE = 0.01
-_FAR = 2.5
+_FAR = 2.5  # in spacings of neighbours
+_WILD = 3  # in ranges of the widest feature
+_AGREEMENT_GENES = 10, 100
 _CROWD = 0.5  # the squared radius within which points crowd each other, as a share of the total variance
 _CONSTANT = 1e-6  # a spread of this share of the values is rounding
 _SHRINK = 0.5  # what the context cannot predict is noise in part, and in part what this gene alone knows
@@ -26,10 +28,31 @@ _QUIETEST, _LEAST_VARIANCE = 0.02, 0.05  # shares of a feature's variance
 
 def as_features(cells: Any, spots: Any) -> tuple[Array, Array]:
     """The genes themselves or, if they are many, the cells' principal components of them."""
-    if cells.shape[1] <= _MOST_FEATURES:
-        return np.asarray(dense(cells), float), np.asarray(dense(spots), float)
-    axes = PrincipalAxes.fit(_reader(cells), cells.shape, _MOST_FEATURES)
-    return axes.project(_reader(cells)).astype(float), axes.project(_reader(spots)).astype(float)
+    if cells.shape[1] > _MOST_FEATURES:
+        axes = PrincipalAxes.fit(_reader(cells), cells.shape, _MOST_FEATURES)
+        cells, spots = axes.project(_reader(cells)), axes.project(_reader(spots))
+    return tamed(dense(cells)), tamed(dense(spots))
+
+
+def tamed(values: Array) -> Array:
+    """In float64, with wild values drawn in, so that no single row can steer a mean or a regression."""
+    low, high = np.quantile(values.astype(float), [0.01, 0.99], axis=0) if values.size else (0, 0)
+    reach = _WILD * np.max(high - low) or np.inf
+    return np.clip(values.astype(float), low - reach, high + reach)
+
+
+def agreement(cells: Any, spots: Any) -> float:
+    """How alike the genes' correlations with each other are on the two sides: near 0 if they are not the same genes.
+
+    It needs no plan, which with enough freedom fits anything. NaN where the genes are too few to tell.
+    """
+    own, other = tamed(dense(cells)), tamed(dense(spots))
+    genes = np.argsort(-own.var(0) * (other.var(0) > 0), kind="stable")[: _AGREEMENT_GENES[1]]
+    if len(genes) < _AGREEMENT_GENES[0]:
+        return np.nan
+    sides = [standard(side[:, genes]) for side in (own, other)]
+    first, second = standard(np.column_stack([(side.T @ side)[np.triu_indices(len(genes), 1)] for side in sides])).T
+    return float(np.mean(first * second))
 
 
 def _reader(values: Any) -> Blocks:

@@ -15,13 +15,13 @@ from ...ot._solve import Rho, as_rhos
 from ...ot._threads import serial_blas
 from ...ot._types import Array, Device, Seed
 from .._batches import canonical_order
-from .features import Denoised, as_features
+from .features import Denoised, agreement, as_features, tamed
 from .partners import SectionPlan, extend, pooling_of
 from .section import Section, best_fit
 
 _SAMPLE = 1500
 _STATE_DIMS, _GEODESIC_DIMS, _GUIDES = 10, 5, 3
-_LOWEST_RHO = 0.1
+_RHO_RANGE = 0.1, 2
 _BYTES_PER_PAIR = 100
 
 
@@ -41,6 +41,7 @@ class SectionMap(NamedTuple):
     alpha: float
     epsilon: float
     loss: float
+    agreement: float
     rival_gap: float
     convergence: Convergence
 
@@ -51,6 +52,7 @@ class _Job(NamedTuple):
     sampled: tuple[Array, Array]
     pooling: sparse.csr_matrix
     n_partners: int
+    agreement: float
 
 
 @dataclass(frozen=True)
@@ -88,20 +90,19 @@ class Mapper:
         """
         rng = np.random.default_rng(self.rng)
         with serial_blas():
-            own, other = as_features(*shared)
+            (own, other), context = as_features(*shared), tamed(context)
             varies = [np.ptp(own, axis=0) * np.ptp(other[spots], axis=0) > 0 for spots in tissue.sections]
             if own.shape[1] and not np.any(varies, axis=1).all():
                 raise ValueError("None of the shared genes varies both among the cells and within every section.")
             n_features, cells = own.shape[1], Denoised.of(own, context)
-            if states is None:
-                states = _leading(np.hstack([own, context]))
+            states = _leading(np.hstack([own, context])) if states is None else tamed(states)
             # Every draw and tie follows the cells' values, and not the order of the rows.
             order = canonical_order(np.hstack([own, context]))
             cells, states = cells.take(order), states[order]
             rows = np.sort(rng.permutation(len(order))[:_SAMPLE])
             geodesics, pooling = _geodesics(states, rows, self.device), pooling_of(states, self.device)
             alpha = 1 / (1 + n_features) if self.alpha is None else self.alpha
-            rho = self._rho(n_features, tissue.density is not None)
+            rho = self._rho(alpha, tissue.density is not None)
             options, jobs, seed = (alpha, self.epsilon, rho, self.device), [], rng.integers(2**32)
             density = np.ones(len(other)) if tissue.density is None else tissue.density
             for spots in tissue.sections:
@@ -109,15 +110,16 @@ class Mapper:
                 xy = tissue.coordinates[spots]
                 section = Section(cells, Denoised.of_spots(other[spots], xy), geodesics, xy, density[spots], *options)
                 columns = np.sort(np.random.default_rng(seed).permutation(np.flatnonzero(density[spots]))[:_SAMPLE])
-                jobs.append(_Job(section, spots, (rows, columns), pooling, self.n_partners))
+                alike = agreement(shared[0][order[rows]], shared[1][spots[columns]])
+                jobs.append(_Job(section, spots, (rows, columns), pooling, self.n_partners, alike))
             maps = solve_each(_map_section, jobs, "Sections")
         return [_reordered(one, np.argsort(order)) for one in maps]
 
-    def _rho(self, n_features: int, has_density: bool) -> Rho:
-        """Few genes cannot tell that a cell is out of place, and a shape can only be matched whole."""
+    def _rho(self, alpha: float, has_density: bool) -> Rho:
+        """It rises with alpha, since a shape can only be matched whole."""
         if self.rho != "auto":
             return self.rho
-        rho = max(2 / max(n_features, 1), _LOWEST_RHO)
+        rho = float(np.clip(2 * alpha / max(1 - alpha, 0.5), *_RHO_RANGE))
         return rho, None if has_density else rho
 
 
@@ -125,7 +127,7 @@ def _map_section(job: _Job) -> SectionMap:
     with serial_blas():
         fit, gap = best_fit(job.section.take(*job.sampled))
         plan = extend(job.section, fit, job.sampled, job.pooling, job.n_partners)
-    return SectionMap(job.spots, plan, job.section.alpha, fit.epsilon, fit.loss, gap, fit.convergence)
+    return SectionMap(job.spots, plan, job.section.alpha, fit.epsilon, fit.loss, job.agreement, gap, fit.convergence)
 
 
 def _reordered(found: SectionMap, rows: Array) -> SectionMap:
