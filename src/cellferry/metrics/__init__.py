@@ -3,6 +3,7 @@
 from ._before_after import before_after
 from ._coupling_table import coupling_table
 from ._foscttm import foscttm
+from ._held_out_genes import held_out_genes
 from ._label_transfer import label_transfer_accuracy
 from ._lisi import batch_lisi, label_lisi, lisi
 from ._neighbors_kept import neighbors_kept
@@ -12,6 +13,7 @@ __all__ = [
     "before_after",
     "coupling_table",
     "foscttm",
+    "held_out_genes",
     "label_lisi",
     "label_transfer_accuracy",
     "lisi",

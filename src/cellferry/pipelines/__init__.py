@@ -1,8 +1,9 @@
 """The models: each a short chain of steps, from AnnData to AnnData."""
 
 from ._base import CustomCorrection
+from ._mapping import SpatialMapping
 from ._mnn import EmbedMNN, MNNCorrection
 from ._translation import Translation
 from ._transport import TransportCorrection
 
-__all__ = ["CustomCorrection", "EmbedMNN", "MNNCorrection", "Translation", "TransportCorrection"]
+__all__ = ["CustomCorrection", "EmbedMNN", "MNNCorrection", "SpatialMapping", "Translation", "TransportCorrection"]

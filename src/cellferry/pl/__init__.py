@@ -2,6 +2,7 @@
 
 from ._coupling import coupling
 from ._integration import integration
+from ._mapping import imputed_genes, mapped_cells
 from ._matches import matches
 
-__all__ = ["coupling", "integration", "matches"]
+__all__ = ["coupling", "imputed_genes", "integration", "mapped_cells", "matches"]
