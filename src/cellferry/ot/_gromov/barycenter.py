@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import linalg
+from scipy import linalg, sparse
 
 from ..._log import progress, warn
 from .._checks import as_points, as_weights, require_count, require_positive
 from .._coupling import Convergence, safe_inverse
 from .._solve import TOL
-from .._threads import serial_blas
+from .._sparse_cost import SparseCost, with_data
+from .._threads import blocks, run_all, serial_blas
 from .._types import Array, Device, Seed
 from .coupling import GromovCoupling
 from .geometry import FactoredGeometry, Geometry, GeometryMetric, MatrixGeometry, as_geometry
@@ -49,6 +50,7 @@ def gromov_barycenter(
     template: tuple[ArrayLike | Geometry, ArrayLike] | None = None,
     size: int | None = None,
     learn_geometry: bool = False,
+    supports: Sequence[Any] | None = None,
     tol: float = TOL,
     max_iter: int = 200,
     rng: Seed = 0,
@@ -71,8 +73,12 @@ def gromov_barycenter(
         Keep only this many points of the template, at random.
     learn_geometry
         Also average the geometry. Otherwise it stays the template's.
+    supports
+        For each sample, a sparse matrix of its points × the barycenter's, whose stored entries are the only pairs
+        that may be matched. Time and memory are then linear in those pairs.
     tol, max_iter
         Stop when a round changes the mean loss by less than `tol` / 10 of the mean cost, or warn after `max_iter`.
+        With `supports`, which rule out most of that cost, it is `tol` of the loss itself.
     metric, rng, device, options
         As in `solve_gromov`. Units are normalised once, and not anew in each round.
     """
@@ -102,6 +108,12 @@ def gromov_barycenter(
             raise ValueError(f"size is {size}, but the template has only {len(centre)} points.")
         kept = np.sort(generator.permutation(len(centre))[:size])
         fixed, centre = fixed.take(kept), centre[kept]
+    allowed = [None] * len(spaces) if supports is None else [sparse.csr_matrix(pairs) for pairs in supports]
+    if supports is not None and [pairs.shape for pairs in supports] != [(len(own), len(centre)) for own in values]:
+        raise ValueError(f"supports must hold a matrix for each sample, of its points × the {len(centre)} points kept.")
+    # A sample spreads its mass over the points that it can reach, and counts for each as much as any other does.
+    reached = [np.ones(len(centre), bool) if pairs is None else pairs.getnnz(axis=0) > 0 for pairs in allowed]
+    ends = [{"a": a, "b": points / points.sum()} for a, points in zip(masses, reached, strict=True)]
     geometry, length, spread = fixed, 1.0, 1.0
     if options.pop("normalize", True):
         sizes = np.array([space.size(own) or 1 for space, own in zip(spaces, masses, strict=True)])
@@ -113,14 +125,15 @@ def gromov_barycenter(
     losses, trace = [np.inf], []
     for _ in progress(range(max_iter), "Barycenter"):
         couplings = [
-            solve_gromov(space, geometry, features=(own / spread, centre / spread), a=a, init=last, **options)
-            for space, own, a, last in zip(spaces, values, masses, couplings, strict=True)
+            solve_gromov(space, geometry, **_linear(own / spread, centre / spread, pairs), **end, init=last, **options)
+            for space, own, pairs, end, last in zip(spaces, values, allowed, ends, couplings, strict=True)
         ]
         with serial_blas():
-            centre, received = _mean_features(couplings, shares, values, centre)
+            centre, received = _mean_features(couplings, shares * np.mean(reached, axis=1), values, centre)
             geometry = _mean_geometry(couplings, shares, spaces) if learn_geometry else geometry
         losses.append(float(shares @ [plan.loss.total for plan in couplings]))
-        trace.append(abs(losses[-2] - losses[-1]) / (shares @ [plan.mean_cost for plan in couplings]))
+        unit = shares @ [plan.mean_cost for plan in couplings] if supports is None else 10 * losses[-1] or 1.0
+        trace.append(abs(losses[-2] - losses[-1]) / unit)
         if trace[-1] <= tol / 10:
             break
     converged = trace[-1] <= tol / 10 and all(plan.converged for plan in couplings)
@@ -131,6 +144,25 @@ def gromov_barycenter(
         warn(f"{unsupported} points of the barycenter receive next to no mass and mean little. See `support`.")
     geometry = geometry.scaled(length) if learn_geometry else fixed
     return GromovBarycenter(centre, geometry, tuple(couplings), support, tuple(losses[1:]), report)
+
+
+def squared_distances(pairs: sparse.csr_matrix, first: Array, second: Array) -> Array:
+    """Between the rows of two arrays, for each stored entry of `pairs`."""
+    rows = np.repeat(np.arange(pairs.shape[0], dtype=np.int32), np.diff(pairs.indptr))
+
+    def measure(part: slice) -> Array:
+        gaps = first.take(rows[part], axis=0)
+        gaps -= second.take(pairs.indices[part], axis=0)
+        return np.einsum("id,id->i", gaps, gaps)
+
+    return np.concatenate([[], *run_all(measure, blocks(pairs.nnz, 2**17 // first.shape[1]))])
+
+
+def _linear(own: Array, centre: Array, pairs: sparse.csr_matrix | None) -> dict[str, Any]:
+    """The linear term, as `solve_gromov` takes it."""
+    if pairs is None:
+        return {"features": (own, centre)}
+    return {"cost": SparseCost(with_data(pairs, squared_distances(pairs, own, centre)))}
 
 
 def _require_features(space: Geometry, values: Array, width: int, name: str) -> None:
