@@ -18,7 +18,7 @@ from ..ot._types import Array
 from ..steps._batches import canonical_order
 from ..steps._representation import dense
 from ..steps._slices.consensus import consensus_weights
-from ..steps._slices.tissue import FEWEST_SPOTS
+from ..steps._slices.tissue import FEWEST_SPOTS, strays
 
 
 def consensus(stored: StoredSlices, reference: Any, reader: Representation, **options: Any) -> AnnData:
@@ -33,12 +33,15 @@ def consensus(stored: StoredSlices, reference: Any, reader: Representation, **op
     settings.require_memory(4.0 * len(spots) * len(genes), "The consensus", "Subset the genes first")
     points, features = stored.coordinates(), slice_features(cells, design, reader)
     rows = [own[canonical_order(points[own])] for own in design.rows.values()]
+    rows = [own[~strays(points[own])] for own in rows]
     found = consensus_weights([(points[own], features[own]) for own in rows], home, **options)
     if apart := [name for place, name in enumerate(design.names) if place not in found]:
         warn(f"The consensus leaves out {listed(apart)}, which do not overlap {design.names[home]!r}.")
-    weights = sparse.hstack(list(found.values()), format="csr")[np.argsort(rows[home])]
-    sources = np.concatenate([rows[place] for place in found])
-    weights = sparse.csr_matrix((weights.data, sources[weights.indices], weights.indptr), (len(spots), len(cells)))
+    alone = np.setdiff1d(spots, rows[home])  # strays keep their own expression
+    pairs = sparse.block_diag([sparse.hstack(list(found.values())), sparse.eye(len(alone))], "coo")
+    targets = np.searchsorted(spots, np.append(rows[home], alone))
+    sources = np.concatenate([*(rows[place] for place in found), alone])
+    weights = sparse.csr_matrix((pairs.data, (targets[pairs.row], sources[pairs.col])), (len(spots), len(cells)))
     support = weights @ np.ones(len(cells))
     expression = Expression.of(cells, genes, reader.layer, as_given=reader.use_rep == "X")
     names = np.concatenate([part.obs_names.to_numpy(object) for part in cells.parts])[spots]

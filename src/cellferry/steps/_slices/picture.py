@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from ...ot._types import Array
-from .tissue import Tissue
+from .tissue import Tissue, strays
 from .transform import affine, moved
 
 _MOST_PIXELS = 200**2
@@ -30,8 +30,7 @@ class Picture:
     @classmethod
     def of(cls, tissue: Tissue, patterns: Array) -> Self:
         """Draw the slice along its own principal axes, which makes its given rotation and units irrelevant."""
-        radii = np.linalg.norm(tissue.points - np.median(tissue.points, axis=0), axis=1)
-        near = radii <= 2 * np.quantile(radii, 0.95)  # a stray spot must not set the resolution
+        near = ~strays(tissue.points)
         points, values = tissue.points[near], tissue.features[near] @ patterns
         centre = points.mean(0)
         axis = np.linalg.eigh(np.cov(points.T))[1][:, 1]
@@ -57,7 +56,8 @@ class Picture:
     @property
     def size(self) -> float:
         """The root of the area, but no less than a thin or scattered tissue needs to be seen whole."""
-        return float(np.sqrt(max(self.area, self.pixel**2 * self.values[..., 0].size / 6)))
+        rows, columns = self.values.shape[:2]
+        return float(max(np.sqrt(self.area), self.pixel * np.hypot(rows, columns) / 3.4))
 
     @cached_property
     def places(self) -> Array:

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from ..._log import subject
 from ...ot._coupling import Convergence
 from ...ot._threads import run_all
 from ...ot._types import Array
@@ -17,7 +18,7 @@ from .transform import Transform, is_mirrored, moved, scale_of
 Kind = Literal["rigid", "affine", "nonrigid"]
 _SCALES = 1.25 ** np.arange(-3, 4)  # around the ratio of the slices' sizes
 _MOST_UNEQUAL = 6  # in size, at a scale that is worth trying
-_FINALISTS = 3
+_FINALISTS, _HOPELESS = 4, 0.4  # how many to refine, and below what share of the best score only one
 _LEVELS = 20, 40, 100  # pixels across the smaller slice; poses are compared at the first
 _AS_GOOD = 0.85  # of the best score
 _DIFFERENT = 0.25  # poses put the tissue this share of its size apart
@@ -55,8 +56,8 @@ class Registration:
 def register(first: Tissue, second: Tissue, patterns: Array, allowed: Allowed) -> Registration:
     """Lay the first tissue on the second."""
     moving, fixed = (Picture.of(tissue, patterns) for tissue in (first, second))
-    known = _known_scales(first, second, fixed.size / moving.size, allowed.rescale)
-    upright, mirrored = _finalists(moving, fixed, known, free=allowed.rescale is not False)
+    known, guesses = _scales(first, second, fixed.size / moving.size, allowed.rescale)
+    upright, mirrored = _finalists(moving, fixed, known, guesses)
     chance = max(_CHANCE[0], _CHANCE[1] / np.sqrt(min(len(first.points), len(second.points))))
     # Much tissue is nearly symmetric, so a slice is only turned over on clear evidence.
     mirror_wins = _best(mirrored) > chance and _best(upright) < _AS_GOOD * _best(mirrored)
@@ -84,17 +85,32 @@ def register(first: Tissue, second: Tissue, patterns: Array, allowed: Allowed) -
     )
 
 
-def _known_scales(moving: Tissue, fixed: Tissue, sizes: float, rescale: bool | None) -> dict[str, float]:
-    """Scales that have a reason: the same units, or the same array of spots."""
-    if rescale is not None:
-        return {} if rescale else {"same": 1.0}
-    known = {"same": 1.0}
+def _scales(moving: Tissue, fixed: Tissue, sizes: float, rescale: bool | None) -> tuple[dict[str, float], list[float]]:
+    """Scales that have a reason, which are the same units and the same array of spots; and starts for a free one."""
+    if rescale is False:
+        if (ratio := _unequal(sizes, 1)) > 2 * _MOST_UNEQUAL:
+            raise ValueError(
+                f"{subject.get()}One is {ratio:.0f} times as wide as the other. If their units differ, leave out "
+                "rescale=False; if not, crop the larger to the region around the smaller."
+            )
+        return {"same": 1.0}, []
+    known, guesses = {"same": 1.0}, list(sizes * _SCALES)
     if moving.pitch and fixed.pitch and abs(np.log(ratio := fixed.pitch / moving.pitch)) > 0.02:
         known["spacing"] = ratio
-    return {name: scale for name, scale in known.items() if 1 / _MOST_UNEQUAL < scale / sizes < _MOST_UNEQUAL}
+    # A small piece is far off in size, but its cells may be as dense.
+    if _SCALES[-1] < _unequal(by_density := fixed.spacing / moving.spacing, sizes) < _MOST_UNEQUAL:
+        guesses.append(by_density)
+    known = {name: scale for name, scale in known.items() if _unequal(scale, sizes) < _MOST_UNEQUAL}
+    return ({}, guesses + list(known.values())) if rescale else (known, guesses)
 
 
-def _finalists(moving: Picture, fixed: Picture, known: dict[str, float], *, free: bool) -> list[list[tuple[str, Fit]]]:
+def _unequal(first: float, second: float) -> float:
+    return max(first / second, second / first)
+
+
+def _finalists(
+    moving: Picture, fixed: Picture, known: dict[str, float], guesses: list[float]
+) -> list[list[tuple[str, Fit]]]:
     """For each handedness, the most promising poses at each known scale and at any, refined coarsely."""
 
     def polish(start: tuple[str, Array]) -> tuple[str, Fit]:
@@ -105,16 +121,18 @@ def _finalists(moving: Picture, fixed: Picture, known: dict[str, float], *, free
             transform = fit.transform
         return units, fit
 
-    scales = [*known.values(), *(_SCALES * fixed.size / moving.size if free else [])]
-    found = run_all(lambda scale: promising_poses(moving, fixed, scale), scales)
+    found = run_all(lambda scale: promising_poses(moving, fixed, scale), [*known.values(), *guesses])
     groups = dict(zip(known, found, strict=False))
-    if free:
+    if guesses:
         groups["fitted"] = [pose for poses in found for pose in poses]
+    hopeless = _HOPELESS * max(score for poses in found for score, _ in poses)
     starts: list[list[tuple[str, Array]]] = [[], []]
     for units, poses in groups.items():
         kept: list[list[Array]] = [[], []]
-        for _, matrix in sorted(poses, key=lambda pose: -pose[0]):
+        for score, matrix in sorted(poses, key=lambda pose: -pose[0]):
             hand = kept[is_mirrored(matrix)]
+            if hand and score < hopeless:
+                continue
             if len(hand) < _FINALISTS and all(_differ(moving, matrix, other) for other in hand):
                 hand.append(matrix)
                 starts[is_mirrored(matrix)].append((units, matrix))

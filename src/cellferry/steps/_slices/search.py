@@ -7,7 +7,7 @@ from ...ot._types import Array
 from .picture import Picture
 from .transform import affine, moved, rotation
 
-_ANGLES, _PIXELS_ACROSS, _CHANNELS = 24, 11, 8
+_FEWEST_ANGLES, _PIXELS_ACROSS, _CHANNELS = 24, 11, 8
 _PEAKS = 3
 
 
@@ -19,19 +19,19 @@ def promising_poses(moving: Picture, fixed: Picture, scale: float) -> list[tuple
     moving, fixed = moving.resized(pixel), fixed.resized(pixel * scale)
     centre = moving.outline.mean(0)
     reach = int(np.ceil(np.quantile(np.linalg.norm(moving.outline - centre, axis=1), 0.98) / pixel))
-    side = 2 * reach + 1
-    turns = [rotation(2 * np.pi * k / _ANGLES) * [1, hand] for hand in (1, -1) for k in range(_ANGLES)]
+    side, n_angles = 2 * reach + 1, max(_FEWEST_ANGLES, 4 * (3 * reach // 4))  # a pixel's error at the rim
+    turns = [rotation(2 * np.pi * k / n_angles) * [1, hand] for hand in (1, -1) for k in range(n_angles)]
     frames = np.stack([affine(moving.frame[:2, :2] @ turn, reach, centre) for turn in turns])
     places = moved(np.indices((side, side)).reshape(2, -1).T, frames)
     views = moving.at(places.reshape(-1, 2)).reshape(len(turns), side, side, -1)
     scores = _scores(views, fixed.values)
     scores, shifts = scores.reshape(len(turns), -1).max(1), _best_shifts(scores, fixed.values.shape[:2], side)
-    circles = scores.reshape(2, _ANGLES)
+    circles = scores.reshape(2, n_angles)
     peaks = np.where((circles >= np.roll(circles, 1, 1)) & (circles >= np.roll(circles, -1, 1)), circles, -np.inf)
     ranked = np.argsort(-peaks, axis=1, kind="stable")[:, :_PEAKS]
     return [
         (float(scores[k]), fixed.frame @ affine(np.eye(2), target=shifts[k]) @ np.linalg.inv(frames[k]))
-        for k in np.append(ranked[0], ranked[1] + _ANGLES).tolist()
+        for k in np.append(ranked[0], ranked[1] + n_angles).tolist()
         if peaks.flat[k] > -np.inf
     ]
 

@@ -49,6 +49,12 @@ class Tissue:
         return cls(points, features, surroundings, float(spacing), _pitch(distances))
 
 
+def strays(points: Array) -> Array:
+    """Which spots lie so far from the rest that they must not set the slice's extent."""
+    radii = np.linalg.norm(points - np.median(points, axis=0), axis=1)
+    return radii > 2 * np.quantile(radii, 0.95)
+
+
 def _pitch(distances: Array) -> float | None:
     """From each site's distances to its neighbours. The nearest alone would be too short where spots are jittered."""
     low, typical, high = np.quantile(distances[:, 0], [0.15, 0.4, 0.65])
