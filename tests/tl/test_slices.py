@@ -52,7 +52,7 @@ def test_a_square_grid_of_gradients_in_other_units(degrees):
     [
         (scattered(2000, 0), 0.45 * scattered(400, 1) + 0.3, 1),
         (0.45 * scattered(400, 1) + 0.3, scattered(2000, 0), 1),
-        (scattered(4000, 0), 0.35 * scattered(490, 1) + 0.3, 70),
+        (3 * scattered(4000, 0), scattered(450, 1) + 1, 70),
         (grid(30), grid(16), 1),
         (scattered(6000, 0), grid(14), 3),
         (scattered(1000, 0) * [2, 0.1], scattered(1000, 1, 0.2) * [2, 0.1], 1),

@@ -78,14 +78,14 @@ def slice_coordinates(cells: Cells, design: Design, spatial_key: str) -> Array:
     return points
 
 
-def slice_features(cells: Cells, design: Design, reader: Representation) -> Array:
-    """All spots in one space."""
+def suited(reader: Representation, cells: Cells) -> Representation:
+    """How to read these slices' genes, once their names are known to be comparable."""
     if reader.use_rep in (None, "X"):
         n_shared = len(shared_genes(cells.parts))
         _require_like_names([part.var_names.astype(str) for part in cells.parts], n_shared)
         if n_shared < _FEWEST_FOR_TOTALS and reader.n_pcs is None:
-            reader = Representation("X", reader.layer, reader.mask_var)
-    return reader.fit(cells, design.codes)[1]
+            return Representation("X", reader.layer, reader.mask_var)
+    return reader
 
 
 def _require_like_names(names: list[pd.Index], n_shared: int) -> None:

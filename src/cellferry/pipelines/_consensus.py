@@ -9,7 +9,7 @@ from scipy import sparse
 
 from .._anndata.cells import Design, listed
 from .._anndata.expression import Expression, shared_genes
-from .._anndata.slices import StoredSlices, place_of, slice_features
+from .._anndata.slices import StoredSlices, place_of, suited
 from .._anndata.space import Representation
 from .._log import warn
 from .._settings import settings
@@ -31,7 +31,8 @@ def consensus(stored: StoredSlices, reference: Any, reader: Representation, **op
         raise ValueError(f"Fewer than {FEWEST_SPOTS} spots are left of {listed(small)}. Drop those slices.")
     spots = design.rows[design.names[home]]
     settings.require_memory(4.0 * len(spots) * len(genes), "The consensus", "Subset the genes first")
-    points, features = stored.coordinates(), slice_features(cells, design, reader)
+    reader = suited(reader, cells)
+    points, features = stored.coordinates(), reader.fit(cells, codes)[1]
     rows = [own[canonical_order(points[own])] for own in design.rows.values()]
     rows = [own[~strays(points[own])] for own in rows]
     found = consensus_weights([(points[own], features[own]) for own in rows], home, **options)

@@ -17,7 +17,7 @@ from .._anndata.slices import (
     place_of,
     slice_column,
     slice_coordinates,
-    slice_features,
+    suited,
     to_reference,
     transforms_to_uns,
 )
@@ -71,7 +71,8 @@ class SliceAlignment:
         names = design.names
         home = 0 if self.reference is None else place_of(self.reference, names, "The reference")
         points = slice_coordinates(cells, design, self.spatial_key)
-        features = slice_features(cells, design, Representation(self.use_rep, self.layer, self.mask_var, self.n_pcs))
+        reader = suited(Representation(self.use_rep, self.layer, self.mask_var, self.n_pcs), cells)
+        features = reader.fit(cells, design.codes)[1]
         rows = [own[canonical_order(points[own])] for own in design.rows.values()]
         places = np.arange(len(names))
         parents = (places - np.sign(places - home) if self.pairing == "consecutive" else 0 * places + home).tolist()

@@ -15,6 +15,7 @@ _SMOOTHING = 0.8  # pixels
 _STRETCH = 1.5  # noise in the slopes makes plain steps too short
 _PIXELS_PER_SAMPLE = 12  # smoothing makes about this many share their noise
 _OUTLINE = 10.0  # enough to settle what expression leaves open, such as a shift along stripes
+_EDGE_SLOPE = 0.3  # of the smoothed cover, a pixel
 # Displacements as coefficients of (1, x, y) × 2: two shifts, a turn, a growth and two shears.
 _MOTIONS = np.array(
     [
@@ -27,6 +28,7 @@ _MOTIONS = np.array(
     ]
 ).T
 _N_MOTIONS = {"rigid": 3, "similar": 4, "affine": 6}
+_SLIP = 0.03  # the share of its best score that a pose may lose
 _KNOTS = 64
 _WARP = 0.05  # the expected displacement, as a share of the slice's size
 
@@ -66,7 +68,9 @@ class _Comparison:
         weights = cover.ravel()[pixels]
         area = weights.sum()
         values, slopes = _smoothed(own, other, pixels)
-        outlines, patterns = values[..., 0], values[..., 1:]
+        # Edges pull only where both slices have one that faces the same way, so a cut through one pulls on nothing.
+        edges = _OUTLINE * np.clip(slopes[..., 0].prod(2).sum(1) / _EDGE_SLOPE**2, 0, 1)
+        patterns = values[..., 1:]
         patterns -= np.tensordot(weights / area, patterns, 1)
         spreads = np.sqrt(np.tensordot(weights / area, patterns**2, 1) + 1e-4)
         patterns /= spreads
@@ -77,8 +81,6 @@ class _Comparison:
         misfit = gaps[:, 1:] ** 2 @ trust
         # A fold or a tear fits far worse than the rest, and must not steer the pose.
         weights = weights / (1 + misfit / (3 * weights @ misfit / area + 1e-9))
-        # Edges pull only on edges close by, so a cut through one slice pulls on nothing.
-        edges = _OUTLINE * np.maximum(4 * outlines * (1 - outlines), 0).prod(1)
         pulls = slopes * np.column_stack([edges, weights[:, None] * trust])[:, None]
         to_slice = np.linalg.inv(moving.frame[:2, :2])
         stiffness = np.einsum("pac,pbc->pab", pulls, slopes).reshape(-1, 4) @ np.kron(to_slice, to_slice)
@@ -109,10 +111,15 @@ def _smoothed(own: Array, other: Array, pixels: Array) -> tuple[Array, Array]:
 
 def refined(moving: Picture, fixed: Picture, start: Transform, freedom: Freedom, tol: float, max_iter: int) -> Fit:
     """Step until the tissue moves by less than `tol` pixels."""
-    fit, transform = Fit(start, 0.0, 0.0, 0.0, 0), start
+    transform = start
+    fit = best = Fit(start, 0.0, 0.0, 0.0, 0)
     for n_iter in range(1, max_iter + 1):
-        if (comparison := _Comparison.of(moving, fixed, transform)) is None:
-            break
+        comparison = _Comparison.of(moving, fixed, transform)
+        # Steps see only the overlap, so on weak patterns the slices could slide apart.
+        if comparison is None or comparison.score < (1 - _SLIP) * best.score:
+            return best
+        if comparison.score > best.score:
+            best = Fit(transform, comparison.score, comparison.correlation, 0.0, n_iter)
         before = transform(comparison.places)
         if freedom == "nonrigid":
             transform = _bent(transform, comparison, moving.size)

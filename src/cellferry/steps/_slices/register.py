@@ -20,11 +20,11 @@ _SCALES = 1.25 ** np.arange(-3, 4)  # around the ratio of the slices' sizes
 _MOST_UNEQUAL = 6  # in size, at a scale that is worth trying
 _FINALISTS, _HOPELESS = 4, 0.4  # how many to refine, and below what share of the best score only one
 _LEVELS = 20, 40, 100  # pixels across the smaller slice; poses are compared at the first
-_AS_GOOD = 0.85  # of the best score
+_AS_GOOD, _RIVAL = 0.85, 0.9  # shares of the best score
 _DIFFERENT = 0.25  # poses put the tissue this share of its size apart
 _TOL = 0.01  # pixels
-# Unrelated slices reach a score of about the first, or with few spots the second over the root of their number.
-_CHANCE = 0.35, 6
+# Unrelated slices can score up to the first or, with few spots, the second over the root of their number.
+_CHANCE = 0.5, 6
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def register(first: Tissue, second: Tissue, patterns: Array, allowed: Allowed) -
         for _, fit in (upright + mirrored if allowed.allow_reflection else upright)
         if _differ(moving, fit.transform.matrix, chosen.transform.matrix)
     ]
-    ambiguous = any(fit.score > _AS_GOOD * chosen.score for fit in rivals)
+    ambiguous = any(fit.score > _RIVAL * chosen.score for fit in rivals)
     linear: Freedom = "affine" if allowed.transform != "rigid" else "rigid" if units in known else "similar"
     fit = _sharpened(moving, fixed, chosen.transform, linear, allowed.max_iter)
     if allowed.transform == "nonrigid":
