@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from scipy import sparse
 
 from ..ot._types import Array
 from .cells import listed, lookup
-from .expression import in_memory
 
 
 def read_coordinates(adata: AnnData, spatial_key: str) -> Array:
@@ -15,7 +15,7 @@ def read_coordinates(adata: AnnData, spatial_key: str) -> Array:
     values = lookup(adata.obsm, spatial_key, "obsm (spatial_key names the coordinates)")
     if hasattr(values, "columns"):  # nullable columns hold pd.NA, and lazy ones are read here
         values = np.column_stack([np.asarray(values[name]) for name in values.columns])
-    values = in_memory(values).toarray() if hasattr(values, "toarray") else np.asarray(values)
+    values = values.toarray() if sparse.issparse(values) else np.asarray(values)
     if values.ndim != 2 or values.shape[1] not in (2, 3):
         raise ValueError(f"{where} must have 2 or 3 columns of coordinates, but has shape {values.shape}.")
     try:
