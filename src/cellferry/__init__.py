@@ -7,13 +7,22 @@ from ._settings import MemoryBudgetError, settings
 
 if TYPE_CHECKING:
     from . import datasets, get, metrics, ot, pl, steps, tl
-    from .pipelines import CustomCorrection, EmbedMNN, MNNCorrection, SpatialMapping, Translation, TransportCorrection
+    from .pipelines import (
+        CustomCorrection,
+        EmbedMNN,
+        MNNCorrection,
+        SliceAlignment,
+        SpatialMapping,
+        Translation,
+        TransportCorrection,
+    )
 
 __all__ = [
     "CustomCorrection",
     "EmbedMNN",
     "MNNCorrection",
     "MemoryBudgetError",
+    "SliceAlignment",
     "SpatialMapping",
     "Translation",
     "TransportCorrection",

@@ -3,7 +3,16 @@
 from ._base import CustomCorrection
 from ._mapping import SpatialMapping
 from ._mnn import EmbedMNN, MNNCorrection
+from ._slices import SliceAlignment
 from ._translation import Translation
 from ._transport import TransportCorrection
 
-__all__ = ["CustomCorrection", "EmbedMNN", "MNNCorrection", "SpatialMapping", "Translation", "TransportCorrection"]
+__all__ = [
+    "CustomCorrection",
+    "EmbedMNN",
+    "MNNCorrection",
+    "SliceAlignment",
+    "SpatialMapping",
+    "Translation",
+    "TransportCorrection",
+]
