@@ -77,22 +77,22 @@ class PrincipalAxes:
     def fit(cls, read: Blocks, shape: tuple[int, int], n_comps: int) -> Self:
         """Find the leading axes of the covariance."""
         n, g = shape
-        settings.require_memory(12.0 * g * g, f"The covariance of {g} genes", "Select fewer genes with mask_var")
+        k, size = min(n_comps, g, max(n - 1, 1)), n if 2 * n < g else g
+        settings.require_memory(12.0 * size * g, f"The covariance of {g} genes", "Select fewer genes with mask_var")
         mean, largest = np.zeros(g), 0.0
         for _, (part, peak) in read(partial(_mean_and_peak, n)):
             mean, largest = mean + part, max(largest, peak)
         # Where it costs nothing, float64 makes the PCs the same to the last bit however the input is stored.
-        dtype = np.float64 if n * g * g < _CHEAP else np.float32
-        scatter = np.zeros((g, g), dtype, order="F")
-        for _, part in progress(read(partial(_upper_scatter, mean, dtype(largest or 1)), costly=True), "PCA"):
-            scatter += part
-        scatter += np.triu(scatter, 1).T
-        k = min(n_comps, g, max(n - 1, 1))
-        if g <= max(500, 4 * k) or n <= 4 * k or not scatter.any():
-            axes = linalg.eigh(scatter.astype(float), subset_by_index=(g - k, g - 1))[1]
+        unit = (np.float64 if n * g * size < _CHEAP else np.float32)(largest or 1)
+        if size < g:  # few cells: their own products have the same spectrum
+            centred = np.concatenate([block for _, block in read(partial(_centred, mean, unit))])
+            axes = np.linalg.qr((centred.T @ _leading(centred @ centred.T, k, n)).astype(float))[0]
         else:
-            axes = eigsh(scatter, k, v0=np.sin(np.arange(1, g + 1, dtype=dtype)))[1]
-        axes = axes[:, ::-1] * np.sign(axes[np.abs(axes).argmax(0), np.arange(k)])[::-1]
+            scatter = np.zeros((g, g), unit.dtype, order="F")
+            for _, part in progress(read(partial(_upper_scatter, mean, unit), costly=True), "PCA"):
+                scatter += part
+            axes = _leading(scatter + np.triu(scatter, 1).T, k, n)
+        axes = axes * np.sign(axes[np.abs(axes).argmax(0), np.arange(k)])
         return cls(mean, np.ascontiguousarray(axes, np.float32))
 
     def project(self, read: Blocks) -> Array:
@@ -109,11 +109,23 @@ def _mean_and_peak(n: int, block: Any) -> tuple[Array, float]:
     return block.T @ np.full(block.shape[0], 1 / n), peak
 
 
+def _leading(products: Array, k: int, n: int) -> Array:
+    """The first `k` eigenvectors of a matrix of products that `n` cells gave."""
+    size = len(products)
+    if size <= max(500, 4 * k) or n <= 4 * k or not products.any():
+        return linalg.eigh(products.astype(float), subset_by_index=(size - k, size - 1))[1][:, ::-1]
+    return eigsh(products, k, v0=np.sin(np.arange(1, size + 1, dtype=products.dtype)))[1][:, ::-1]
+
+
+def _centred(mean: Array, unit: np.floating, block: Any) -> Array:
+    centred = (dense(block) - mean.astype(np.result_type(block.dtype, unit))).astype(unit.dtype, copy=False)
+    centred /= unit
+    return centred
+
+
 def _upper_scatter(mean: Array, unit: np.floating, block: Any) -> Array:
     g, dtype = len(mean), unit.dtype
     scatter, add_products = np.zeros((g, g), dtype, order="F"), linalg.get_blas_funcs("syrk", dtype=dtype)
     for rows in blocks(block.shape[0], 2**22 // g):
-        centred = (dense(block[rows]) - mean.astype(np.result_type(block.dtype, dtype))).astype(dtype, copy=False)
-        centred /= unit
-        add_products(1.0, centred.T, beta=1.0, c=scatter, overwrite_c=True)
+        add_products(1.0, _centred(mean, unit, block[rows]).T, beta=1.0, c=scatter, overwrite_c=True)
     return scatter
