@@ -1,0 +1,186 @@
+"""Transport from one time to the next."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import numpy as np
+from scipy import sparse
+
+from .._log import subject
+from ..ot import Coupling, EntropicCoupling, PointCloud, solve_gromov
+from ..ot._checks import require_choice, require_count, require_positive
+from ..ot._costs import FactoredCost
+from ..ot._coupling import safe_inverse
+from ..ot._gromov.solve import ALPHA, MAX_ITER
+from ..ot._kernel import Ban
+from ..ot._reordered import Reordered, inverse
+from ..ot._solve import TOL, Rho, as_rhos, pose, solve_problem
+from ..ot._threads import serial_blas
+from ..ot._types import Array, Device
+from ._batches import canonical_order, standardized
+from ._representation import PrincipalAxes
+
+Scale = Literal["mean", "median"]
+_FLOOR_ROUNDS = 10
+# A cell may leave next to no descendants, but needs a trace of them for "where do they go?" to have an answer.
+_SOURCE_FLOOR = 0.01
+_COMMONEST_SCARS, _BARCODE_DIMS = 2000, 30
+
+
+@dataclass(frozen=True)
+class Interval:
+    """The cells at two times."""
+
+    name: str
+    x: Array
+    y: Array
+    log_growth: Array
+    """The prior on each earlier cell's number of descendants."""
+    bans: tuple[Ban, ...] = ()
+    structures: tuple[Array, Array] | None = None
+    """Positions or barcodes, whose distances within each time the plan should preserve."""
+
+
+@dataclass(frozen=True)
+class TemporalTransport:
+    """Couples two times. The options are those of `cellferry.tl.temporal_coupling`."""
+
+    epsilon: float = 0.01
+    rho: Rho = (0.4, 0.8)
+    floor: float = 0.1
+    emphasis: float = 0.3
+    scale: Scale = "mean"
+    alpha: float = ALPHA
+    growth_iters: int = 1
+    tol: float = TOL
+    max_iter: int | None = None
+    device: Device = "cpu"
+
+    def __post_init__(self) -> None:
+        require_positive(self.epsilon, "epsilon")
+        require_choice(self.scale, get_args(Scale), "scale")
+        require_count(self.growth_iters, "growth_iters")
+        for name, value, most in (("floor", self.floor, 0.5), ("emphasis", self.emphasis, 1), ("alpha", self.alpha, 1)):
+            if not 0 <= value <= most:
+                raise ValueError(f"{name} must be from 0 to {most}, not {value}.")
+
+    def couple(self, interval: Interval) -> Reordered:
+        """The plan from the earlier cells to the later."""
+        token = subject.set(f"{interval.name}: ")
+        try:
+            with serial_blas():
+                return self._couple(interval)
+        finally:
+            subject.reset(token)
+
+    def _couple(self, interval: Interval) -> Reordered:
+        rows, columns = canonical_order(interval.x), canonical_order(interval.y)
+        x, y = interval.x[rows], interval.y[columns]
+        if self.scale == "mean":  # unlike a median, it must be guarded from outliers
+            x, y = np.split(standardized([x, y])[0], [len(x)])
+        cost = PointCloud(*_emphasized(x, y, self.emphasis)).banning(*(b.take(rows, columns) for b in interval.bans))
+        if self.scale == "median":
+            units = (float(np.median(PointCloud(cost.x, cost.y).to_dense(), overwrite_input=True)) or 1.0,) * 2
+        else:
+            # A shift of a whole time changes no balanced plan, so it must not blur one.
+            mean = cost.mean(np.ones(len(x)), np.ones(len(y))) or 1.0
+            units = max(float(cost.x.var(0).sum() + cost.y.var(0).sum()), 1e-4 * mean), mean
+        structures = interval.structures and (interval.structures[0][rows], interval.structures[1][columns])
+        growth = np.exp(np.maximum(interval.log_growth[rows] - interval.log_growth.max(), -30))
+        for _ in range(self.growth_iters):
+            plan = self._with_floor(cost, growth, units, structures)
+            if not (growth := plan.marginals[0]).any():
+                raise ValueError(f"{interval.name}: no mass can move, since every pair of cells is forbidden.")
+        return Reordered(plan, inverse(rows), inverse(columns))
+
+    def _with_floor(
+        self, cost: FactoredCost, growth: Array, units: tuple[float, float], structures: tuple[Array, Array] | None
+    ) -> Coupling:
+        """Solve, and make the cells that get too little mass cheaper, to all partners alike, until none is left."""
+        (blur_unit, unit), rhos = units, as_rhos(self.rho)
+        # The blur also draws the rows to their weights; this power leaves that to rho alone.
+        a = growth ** (1 / (1 + self.epsilon * blur_unit / (rhos[0] * unit)))
+        weights, g = (a / a.sum(), np.full(cost.shape[1], 1 / cost.shape[1])), None
+        for _ in range(_FLOOR_ROUNDS):
+            plan = self._solve(cost, weights[0], units, structures, g)
+            floors = self.floor * _SOURCE_FLOOR, self.floor
+            lacks = [_lack(*side) for side in zip(plan.marginals, weights, floors, strict=True)]
+            rebates = [lack * (rho * unit if rho < np.inf else 0) for lack, rho in zip(lacks, rhos, strict=True)]
+            if not any(rebate.any() for rebate in rebates):
+                break
+            cost = _rebated(cost, *rebates)
+            g = plan.potentials[1] - rebates[1] if isinstance(plan, EntropicCoupling) else None
+        return plan
+
+    def _solve(
+        self,
+        cost: FactoredCost,
+        a: Array,
+        units: tuple[float, float],
+        structures: tuple[Array, Array] | None,
+        g: Array | None,
+    ) -> Coupling:
+        epsilon = self.epsilon * units[0] / units[1]
+        if structures is None:
+            problem = pose(cost, a, epsilon=epsilon, rho=self.rho, scale=units[1], device=self.device)
+            return solve_problem(problem, self.tol, self.max_iter, g)
+        return solve_gromov(
+            *structures,
+            cost=cost,
+            alpha=self.alpha,
+            a=a,
+            epsilon=self.epsilon,
+            rho=self.rho,
+            tol=self.tol,
+            max_iter=MAX_ITER if self.max_iter is None else self.max_iter,
+            device=self.device,
+        )
+
+
+def _rebated(cost: FactoredCost, rows: Array, columns: Array) -> FactoredCost:
+    cheaper = FactoredCost(cost.left, cost.right, cost.rows - rows, cost.columns - columns, unit=cost.unit)
+    return cheaper.banning(*cost.bans)
+
+
+def _lack(masses: Array, weights: Array, floor: float) -> Array:
+    """The log of the factor that lifts starved cells well above the floor. A cell with no partner is past help."""
+    shares = masses * safe_inverse(weights * masses.sum())
+    starved = (shares > 0) & (shares < 1.5 * floor)
+    if not (shares[starved] < floor).any():
+        return np.zeros(len(shares))
+    return np.log(1.5 * floor / np.where(starved, shares, 1.5 * floor))
+
+
+def _emphasized(x: Array, y: Array, power: float) -> tuple[Array, Array]:
+    """Stretch each principal axis of the variation within the times by its standard deviation to this power.
+
+    The leading axes tell lineages apart, and the many trailing ones are mostly noise.
+    """
+    if not power or min(len(x), len(y)) < 2:
+        return x, y
+    variances, axes = np.linalg.eigh(sum(np.atleast_2d(np.cov(side.T)) for side in (x, y)))
+    stretch = axes * np.clip(variances / (variances[-1] or 1), 1e-3, 1) ** (power / 2)
+    return x @ stretch, y @ stretch
+
+
+def barcode_points(barcodes: Array) -> Array:
+    """Points whose squared distances count, over the sites, 1 for a scar in one cell and 2 for different scars.
+
+    0 is an unedited site. One that was not read (negative or NaN) counts as the mean of the cells where it was.
+    """
+    read = barcodes >= 0
+    cells, sites = np.nonzero(barcodes > 0)
+    scars, columns = np.unique(np.column_stack([sites, barcodes[cells, sites]]), axis=0, return_inverse=True)
+    if not len(scars):
+        return np.zeros((len(barcodes), 1))
+    has = sparse.csr_matrix((np.ones(len(cells)), (cells, columns.ravel())), (len(barcodes), len(scars)))
+    site_of = scars[:, 0].astype(int)
+    means = sparse.csr_matrix((has.sum(0).A1 / read.sum(0)[site_of], (site_of, np.arange(len(scars)))))
+    filled = has + sparse.csr_matrix(~read[:, : means.shape[0]], dtype=float) @ means
+    # The commonest scars hold the tree's main branches.
+    filled = filled[:, np.argsort(-has.sum(0).A1, kind="stable")[:_COMMONEST_SCARS]]
+
+    def blocks() -> list[tuple[slice, sparse.csr_matrix]]:
+        return [(slice(None), filled)]
+
+    return PrincipalAxes.fit(blocks, filled.shape, _BARCODE_DIMS).project(blocks)
