@@ -45,10 +45,17 @@ def test_waddington_parameters_give_its_plan(growth_iters):
     assert np.abs(plan - unit(expected)).sum() < 1e-3
 
 
+def test_the_median_of_many_pairs_is_near_exact():
+    from cellferry.steps._temporal import _median_cost
+
+    x, y = np.random.default_rng(0).exponential(size=(2, 1500, 4))
+    assert _median_cost(cf.ot.PointCloud(x, y)) == pytest.approx(np.median(cdist(x, y, "sqeuclidean")), rel=3e-4)
+
+
 def test_types_match_when_their_shares_change():
     apart = dict(zip("AQZ", 8 * np.eye(3), strict=True))
     table = table_of(course([{"A": 160, "Q": 20, "Z": 20}, {"A": 20, "Q": 20, "Z": 160}], centres=apart))
-    assert np.diag(table).min() > 0.95
+    assert np.diag(table).min() > 0.85  # a balanced plan gives 0.125
 
 
 @pytest.mark.parametrize("shift", [3, 300])

@@ -122,8 +122,8 @@ def replicates(shift, seed):
 
 
 def test_replicate_intervals_cover_and_comparisons_hold_their_level():
-    def pval(adata):
-        table = cf.tl.compare_transitions(adata, "type", conditions=("wt", "mutant"), sample_key="mouse", n_boot=20)
+    def pval(adata, **options):
+        table = cf.tl.compare_transitions(adata, "type", conditions=("wt", "mutant"), sample_key="mouse", **options)
         return table["pval"][0]
 
     null = [replicates(0, seed) for seed in range(30)]
@@ -131,7 +131,7 @@ def test_replicate_intervals_cover_and_comparisons_hold_their_level():
         cf.tl.transition_flows(adata, "type", sample_key="mouse", condition="wt", n_boot=20).iloc[0] for adata in null
     ]
     assert np.mean([row["low"] < 0.5 < row["high"] for row in flows]) >= 0.85
-    pvals = np.array([pval(adata) for adata in null])
+    pvals = np.array([pval(adata, n_boot=20) for adata in null])
     assert (pvals < 0.05).mean() <= 0.14
     assert 0.3 < np.median(pvals) < 0.7
     assert np.mean([pval(replicates(0.2, seed)) < 0.05 for seed in range(10)]) >= 0.7

@@ -25,8 +25,8 @@ class Times:
         """The times of a column, and each cell's."""
         codes, names = cells.groups(key)
         column, where = cells.parts[0].obs[key], f"obs[{key!r}]"
-        if column.to_numpy().dtype == np.float32:  # "0.1", and not "0.10000000149011612"
-            names = [str(np.float32(name)) for name in names]
+        if (dtype := column.to_numpy().dtype).kind == "f":  # "3" and "0.1", not "3.0" and "0.10000000149011612"
+            names = [str(dtype.type(name)).removesuffix(".0") for name in names]
         values = pd.to_numeric(pd.Series(names), errors="coerce").to_numpy(float)
         are_numbers = bool(np.isfinite(values).all())
         fix = (

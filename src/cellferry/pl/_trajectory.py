@@ -39,6 +39,8 @@ def trajectory(
 ) -> Array | None:
     """Draw some cells, their ancestors and their descendants on an embedding, with a panel for each time.
 
+    The cells of other times are pale grey.
+
     Parameters
     ----------
     adata, cells, label_key, time, condition, key
@@ -52,6 +54,9 @@ def trajectory(
     -------
     The axes, unless the figure is shown.
     """
+    from matplotlib.colors import LinearSegmentedColormap
+
+    cmap = LinearSegmentedColormap.from_list("weight", ["0.65", "darkorange", "darkred"]).with_extremes(bad="0.9")
     course, name = Course.of(adata, key, condition), f"X_{basis}" if f"X_{basis}" in adata.obsm else basis
     xy = _plane(dense_checked(lookup(adata.obsm, name, "obsm"), f"obsm[{name!r}]"))
     start, chosen = course.select(cells, label_key, time)
@@ -65,6 +70,7 @@ def trajectory(
         colors = Scale("weight, over the largest at its time", values, (0, 1))
         order = np.argsort(np.nan_to_num(values, nan=-1), kind="stable")
         dots = scatter(panel, xy, visible(xy, order), colors, size, name.removeprefix("X_"))
+        dots.set_cmap(cmap)
         role = "the cells" if place == start else "ancestors" if place < start else "descendants"
         panel.set_title(f"{role} at {shortened(course.times.names[place])}", fontsize=10, **LITERAL)
     last = axes[min(len(axes), _COLUMNS) - 1 if ax is None else -1]

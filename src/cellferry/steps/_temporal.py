@@ -15,13 +15,14 @@ from ..ot._gromov.solve import ALPHA, MAX_ITER
 from ..ot._kernel import Ban
 from ..ot._reordered import Reordered, inverse
 from ..ot._solve import TOL, Rho, as_rhos, pose, solve_problem
-from ..ot._threads import serial_blas
+from ..ot._threads import run_all, serial_blas
 from ..ot._types import Array, Device
 from ._batches import canonical_order, standardized
 from ._representation import PrincipalAxes
 
 Scale = Literal["mean", "median"]
 _FLOOR_ROUNDS = 10
+_MEDIAN_PAIRS = 2**17
 # A cell may leave next to no descendants, but needs a trace of them for "where do they go?" to have an answer.
 _SOURCE_FLOOR = 0.01
 _COMMONEST_SCARS, _BARCODE_DIMS = 2000, 30
@@ -46,9 +47,9 @@ class TemporalTransport:
     """Couples two times. The options are those of `cellferry.tl.temporal_coupling`."""
 
     epsilon: float = 0.01
-    rho: Rho = (0.4, 0.8)
+    rho: Rho = (0.25, 0.6)
     floor: float = 0.1
-    emphasis: float = 0.3
+    emphasis: float = 0.35
     scale: Scale = "mean"
     alpha: float = ALPHA
     growth_iters: int = 1
@@ -78,13 +79,14 @@ class TemporalTransport:
         x, y = interval.x[rows], interval.y[columns]
         if self.scale == "mean":  # unlike a median, it must be guarded from outliers
             x, y = np.split(standardized([x, y])[0], [len(x)])
-        cost = PointCloud(*_emphasized(x, y, self.emphasis)).banning(*(b.take(rows, columns) for b in interval.bans))
+        cost = PointCloud(*_emphasized(x, y, self.emphasis))
         if self.scale == "median":
-            units = (float(np.median(PointCloud(cost.x, cost.y).to_dense(), overwrite_input=True)) or 1.0,) * 2
+            units = (_median_cost(cost) or 1.0,) * 2
         else:
             # A shift of a whole time changes no balanced plan, so it must not blur one.
             mean = cost.mean(np.ones(len(x)), np.ones(len(y))) or 1.0
             units = max(float(cost.x.var(0).sum() + cost.y.var(0).sum()), 1e-4 * mean), mean
+        cost = cost.banning(*(ban.take(rows, columns) for ban in interval.bans))
         structures = interval.structures and (interval.structures[0][rows], interval.structures[1][columns])
         growth = np.exp(np.maximum(interval.log_growth[rows] - interval.log_growth.max(), -30))
         for _ in range(self.growth_iters):
@@ -135,6 +137,18 @@ class TemporalTransport:
             max_iter=MAX_ITER if self.max_iter is None else self.max_iter,
             device=self.device,
         )
+
+
+def _median_cost(cost: PointCloud) -> float:
+    """That of a sample of pairs, corrected by counting how many of all the pairs lie below it."""
+    n, m = cost.shape
+    if n * m <= _MEDIAN_PAIRS:
+        return float(np.median(cost.to_dense()))
+    rng = np.random.default_rng(0)
+    sample = cost.entries(rng.integers(n, size=_MEDIAN_PAIRS), rng.integers(m, size=_MEDIAN_PAIRS))
+    guess = np.median(sample)
+    below = sum(run_all(lambda rows: np.count_nonzero(cost._values(rows) < guess), cost._row_blocks()))
+    return float(np.quantile(sample, np.clip(np.mean(sample < guess) + 0.5 - below / (n * m), 0, 1)))
 
 
 def _rebated(cost: FactoredCost, rows: Array, columns: Array) -> FactoredCost:

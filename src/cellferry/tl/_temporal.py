@@ -76,7 +76,7 @@ def temporal_coupling(
     emphasis
         How much more the main axes of variation count: each is stretched by its spread to this power.
     scale
-        "median" makes `epsilon` and `rho` relative to the median cost, as in Waddington-OT. It forms the dense cost.
+        "median" makes `epsilon` and `rho` relative to the median cost, as in Waddington-OT.
     tol, max_iter
         As in `cellferry.ot.solve`.
     key_added
