@@ -250,6 +250,23 @@ def test_positions_in_any_frame_and_barcodes_in_any_alphabet_help():
         assert np.diag(table_of(adata, **options)).mean() > 0.85
 
 
+@pytest.mark.parametrize("sizes", [(1, 2), (60, 70)])
+def test_a_fused_plan_keeps_its_mass_when_every_move_is_long(sizes):
+    adata = course([{"A": sizes[0]}, {"Z": sizes[1]}])
+    adata.obsm["xy"] = adata.X[:, 3:5].copy()
+    assert plan_of(adata, spatial_key="xy").sum(0).min() >= 0.1 / sizes[1]
+
+
+def test_wide_priors_are_stored_in_linear_memory():
+    adata, rng = course(dims=50), np.random.default_rng(0)
+    adata.obsm["scars"] = pd.DataFrame(rng.integers(-1, 9, (adata.n_obs, 20)), adata.obs_names).rename(columns=str)
+    adata.obsm["xy"] = rng.random((adata.n_obs, 2))
+    options = {"barcode_key": "scars", "spatial_key": "xy", "label_key": "type", "forbidden": [("A", "B")]}
+    table = table_of(adata, 1, 2, **options)
+    assert table.loc["A", "B"] == 0
+    assert table.loc["Q", "Q"] > 0.9
+
+
 def test_barcode_distances_count_scars():
     from cellferry.steps._temporal import barcode_points
 
@@ -268,7 +285,7 @@ def test_everything_works_from_a_shuffled_file_in_a_new_process(tmp_path):
     calls = """[
         cf.tl.fate_probabilities(adata, "type").sort_index(),
         cf.tl.ancestors(adata, "A", "type", time="c").sort_index(),
-        cf.tl.transition_flows(adata, "type")[["share", "low"]], cf.tl.transition_entropy(adata).sort_index(),
+        cf.tl.transition_flows(adata, "type", n_boot=10)[["share", "low"]], cf.tl.transition_entropy(adata).sort_index(),
         cf.tl.gene_trends(adata, "P", "type", time="b")["mean"], cf.tl.driver_genes(adata, "A", "type", time="c"),
         cf.tl.interpolate_time(adata, 0.5).X]"""
     path = str(tmp_path / "a.h5ad")

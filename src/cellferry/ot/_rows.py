@@ -1,20 +1,19 @@
-"""What push and pull cannot give of a plan: its rows' entropies, random pairs, and its form under other weights."""
+"""What a plan's rows say beyond their means: how spread each is, and random pairs."""
 
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from scipy.special import entr
 
-from ._coupling import Coupling, SparseCoupling, safe_inverse
+from ._coupling import Coupling, safe_inverse
 from ._entropic import EntropicCoupling
-from ._gromov.coupling import GromovCoupling
 from ._reordered import Reordered, inverse
-from ._solve import solve_problem
 from ._sparse_cost import with_data
 from ._threads import blocks, run_all
+from ._tiled_cost import TiledCost
 from ._types import Array
 
-_BLOCK_PAIRS = 2**21
+_BLOCK_PAIRS, _RUN = 2**24, 256
 
 
 def row_entropies(coupling: Coupling) -> Array:
@@ -44,34 +43,33 @@ def draw_pairs(coupling: Coupling, share: float, count: int, rng: np.random.Gene
     if isinstance(coupling, Reordered):
         rows, columns = draw_pairs(coupling.plan, share, count, rng)
         return inverse(coupling.rows)[rows], inverse(coupling.columns)[columns]
-    plan = coupling.plan if isinstance(coupling, GromovCoupling) else coupling
-    sent, received = (masses / masses.max() for masses in plan.marginals)
-    boost = safe_inverse(np.where(received > 0, np.maximum(received, 1e-20), 0)) ** share
-    ends = np.cumsum(plan.barycenters(boost) * sent**share)
+    sent, received = (masses / masses.max() for masses in coupling.marginals)
+    boost = np.where(received > 0, np.maximum(received, 1e-20) ** -share, 0)
+    ends = np.cumsum(coupling.barycenters(boost) * sent**share)
     # Evenly spaced draws leave less noise than independent ones.
     rows = np.searchsorted(ends, (np.arange(count) + 1 - rng.random(count)) / count * ends[-1])
-    levels = 1 - rng.random(count)
-    matrix = None if isinstance(plan, EntropicCoupling) else plan.to_sparse()
+    levels = 1 - rng.random((2, count))
+    matrix: Any = None if isinstance(coupling, EntropicCoupling) else coupling.to_sparse()
 
     def partners(part: slice) -> Array:
-        if isinstance(plan, EntropicCoupling):
-            kernel = plan.problem.cost.take(rows[part]).kernel(plan.epsilon, plan._dtype, plan.problem.device)
-            chances = kernel.shares(plan._log_v + np.log(np.maximum(boost, 1e-300)))
-        else:
-            chances = matrix[rows[part]].toarray() * boost  # type: ignore[index]
-        sums = np.cumsum(chances, axis=1, out=chances)
-        return (sums < (levels[part] * sums[:, -1]).astype(sums.dtype)[:, None]).sum(1)
+        if isinstance(coupling, EntropicCoupling):
+            cost = coupling.problem.cost  # scattered rows are quicker to compute whole than tile by tile
+            own = (cost.whole if isinstance(cost, TiledCost) else cost).take(rows[part])
+            kernel = own.kernel(coupling.epsilon, coupling._dtype, coupling.problem.device)
+            return _drawn(kernel.shares(coupling._log_v + np.log(boost + 1e-300)), levels[:, part])
+        return _drawn(matrix[rows[part]].toarray() * boost, levels[:, part])
 
-    return rows, np.concatenate(run_all(partners, blocks(count, max(64, _BLOCK_PAIRS // plan.shape[1]))))
+    return rows, np.concatenate(run_all(partners, blocks(count, max(64, _BLOCK_PAIRS // coupling.shape[1]))))
 
 
-def reweighted(coupling: Coupling, rows: Array, columns: Array) -> Coupling:
-    """The plan, up to a factor, had each point counted this many times. One that is not entropic is only scaled."""
-    if isinstance(coupling, Reordered):
-        solved = reweighted(coupling.plan, rows[inverse(coupling.rows)], columns[inverse(coupling.columns)])
-        return Reordered(solved, coupling.rows, coupling.columns)
-    if not isinstance(coupling, EntropicCoupling):
-        return SparseCoupling(coupling.to_sparse().multiply(rows[:, None]).multiply(columns))
-    problem = coupling.problem
-    a, b = (old * new * (old.sum() / (old @ new)) for old, new in ((problem.a, rows), (problem.b, columns)))
-    return solve_problem(replace(problem, a=a, b=b), g=coupling.potentials[1])
+def _drawn(chances: Array, levels: Array) -> Array:
+    """A column for each row. A run of columns is drawn first, since a running sum over them all is slow."""
+
+    def first_above(values: Array, level: Array) -> Array:
+        sums = np.cumsum(values, axis=1, dtype=float)
+        return (sums < (level * sums[:, -1])[:, None]).sum(1)
+
+    m = chances.shape[1]
+    starts = _RUN * first_above(np.add.reduceat(chances, np.arange(0, m, _RUN), axis=1), levels[0])
+    columns = starts[:, None] + np.arange(_RUN)
+    return starts + first_above(np.take_along_axis(chances, columns % m, 1) * (columns < m), levels[1])

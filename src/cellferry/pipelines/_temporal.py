@@ -12,9 +12,9 @@ from scipy.special import logsumexp
 
 from .._anndata.cells import Cells, Design, as_keys, listed, lookup
 from .._anndata.course import TEMPORAL, labels_of, one_adata
-from .._anndata.expression import in_memory
 from .._anndata.plans import Plan, as_slots, known_as
 from .._anndata.results import Slots, require_writable, write
+from .._anndata.source import in_memory
 from .._anndata.space import Representation, dense_checked
 from .._anndata.times import Times
 from .._log import warn

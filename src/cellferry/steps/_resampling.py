@@ -8,8 +8,8 @@ from scipy import sparse
 
 from .._workers import solve_each
 from ..ot import Coupling
+from ..ot._adjusted import reweighted
 from ..ot._coupling import safe_inverse
-from ..ot._rows import reweighted
 from ..ot._types import Array
 
 

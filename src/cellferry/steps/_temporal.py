@@ -1,16 +1,15 @@
 """Transport from one time to the next."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from scipy import sparse
 
 from .._log import subject
 from ..ot import Coupling, EntropicCoupling, PointCloud, solve_gromov
+from ..ot._adjusted import floored
 from ..ot._checks import require_choice, require_count, require_positive
-from ..ot._costs import FactoredCost
-from ..ot._coupling import safe_inverse
 from ..ot._gromov.solve import ALPHA, MAX_ITER
 from ..ot._kernel import Ban
 from ..ot._reordered import Reordered, inverse
@@ -21,7 +20,6 @@ from ._batches import canonical_order, standardized
 from ._representation import PrincipalAxes
 
 Scale = Literal["mean", "median"]
-_FLOOR_ROUNDS = 10
 _MEDIAN_PAIRS = 2**17
 # A cell may leave next to no descendants, but needs a trace of them for "where do they go?" to have an answer.
 _SOURCE_FLOOR = 0.01
@@ -90,53 +88,33 @@ class TemporalTransport:
         structures = interval.structures and (interval.structures[0][rows], interval.structures[1][columns])
         growth = np.exp(np.maximum(interval.log_growth[rows] - interval.log_growth.max(), -30))
         for _ in range(self.growth_iters):
-            plan = self._with_floor(cost, growth, units, structures)
-            if not (growth := plan.marginals[0]).any():
+            plan = self._solve(cost, growth, units, structures)
+            if not plan.marginals[0].any():
                 raise ValueError(f"{interval.name}: no mass can move, since every pair of cells is forbidden.")
+            if isinstance(plan, EntropicCoupling):
+                report = plan.convergence
+                plan = floored(plan, (self.floor * _SOURCE_FLOOR, self.floor), self.tol, self.max_iter)
+                plan.convergence = report if plan.converged else plan.convergence
+            growth = plan.marginals[0]
         return Reordered(plan, inverse(rows), inverse(columns))
 
-    def _with_floor(
-        self, cost: FactoredCost, growth: Array, units: tuple[float, float], structures: tuple[Array, Array] | None
-    ) -> Coupling:
-        """Solve, and make the cells that get too little mass cheaper, to all partners alike, until none is left."""
-        (blur_unit, unit), rhos = units, as_rhos(self.rho)
-        # The blur also draws the rows to their weights; this power leaves that to rho alone.
-        a = growth ** (1 / (1 + self.epsilon * blur_unit / (rhos[0] * unit)))
-        weights, g = (a / a.sum(), np.full(cost.shape[1], 1 / cost.shape[1])), None
-        for _ in range(_FLOOR_ROUNDS):
-            plan = self._solve(cost, weights[0], units, structures, g)
-            floors = self.floor * _SOURCE_FLOOR, self.floor
-            lacks = [_lack(*side) for side in zip(plan.marginals, weights, floors, strict=True)]
-            rebates = [lack * (rho * unit if rho < np.inf else 0) for lack, rho in zip(lacks, rhos, strict=True)]
-            if not any(rebate.any() for rebate in rebates):
-                break
-            cost = _rebated(cost, *rebates)
-            g = plan.potentials[1] - rebates[1] if isinstance(plan, EntropicCoupling) else None
-        return plan
-
     def _solve(
-        self,
-        cost: FactoredCost,
-        a: Array,
-        units: tuple[float, float],
-        structures: tuple[Array, Array] | None,
-        g: Array | None,
+        self, cost: PointCloud, growth: Array, units: tuple[float, float], structures: tuple[Array, Array] | None
     ) -> Coupling:
+        """`units` are those of epsilon and of rho."""
         epsilon = self.epsilon * units[0] / units[1]
+        # The blur also draws the rows to their weights; this power leaves that to rho alone.
+        a = growth ** (1 / (1 + epsilon / as_rhos(self.rho)[0]))
+        options: dict[str, Any] = {"a": a / a.sum(), "epsilon": epsilon, "device": self.device}
         if structures is None:
-            problem = pose(cost, a, epsilon=epsilon, rho=self.rho, scale=units[1], device=self.device)
-            return solve_problem(problem, self.tol, self.max_iter, g)
-        return solve_gromov(
-            *structures,
-            cost=cost,
-            alpha=self.alpha,
-            a=a,
-            epsilon=self.epsilon,
-            rho=self.rho,
-            tol=self.tol,
-            max_iter=MAX_ITER if self.max_iter is None else self.max_iter,
-            device=self.device,
-        )
+            return solve_problem(pose(cost, rho=self.rho, scale=units[1], **options), self.tol, self.max_iter)
+        # Here the penalties shrink with the mass that moves, and all of it is lost unless they sum to e / 2 or more.
+        first, second = (2 * side for side in as_rhos(self.rho))
+        options |= {"tol": self.tol, "max_iter": MAX_ITER if self.max_iter is None else self.max_iter}
+        fused = solve_gromov(*structures, cost=cost, alpha=self.alpha, rho=(first, second), **options)
+        # From here on it is the plan of its last linear problem.
+        fused.plan.convergence = fused.convergence
+        return fused.plan
 
 
 def _median_cost(cost: PointCloud) -> float:
@@ -149,20 +127,6 @@ def _median_cost(cost: PointCloud) -> float:
     guess = np.median(sample)
     below = sum(run_all(lambda rows: np.count_nonzero(cost._values(rows) < guess), cost._row_blocks()))
     return float(np.quantile(sample, np.clip(np.mean(sample < guess) + 0.5 - below / (n * m), 0, 1)))
-
-
-def _rebated(cost: FactoredCost, rows: Array, columns: Array) -> FactoredCost:
-    cheaper = FactoredCost(cost.left, cost.right, cost.rows - rows, cost.columns - columns, unit=cost.unit)
-    return cheaper.banning(*cost.bans)
-
-
-def _lack(masses: Array, weights: Array, floor: float) -> Array:
-    """The log of the factor that lifts starved cells well above the floor. A cell with no partner is past help."""
-    shares = masses * safe_inverse(weights * masses.sum())
-    starved = (shares > 0) & (shares < 1.5 * floor)
-    if not (shares[starved] < floor).any():
-        return np.zeros(len(shares))
-    return np.log(1.5 * floor / np.where(starved, shares, 1.5 * floor))
 
 
 def _emphasized(x: Array, y: Array, power: float) -> tuple[Array, Array]:
@@ -194,7 +158,7 @@ def barcode_points(barcodes: Array) -> Array:
     # The commonest scars hold the tree's main branches.
     filled = filled[:, np.argsort(-has.sum(0).A1, kind="stable")[:_COMMONEST_SCARS]]
 
-    def blocks() -> list[tuple[slice, sparse.csr_matrix]]:
-        return [(slice(None), filled)]
+    def read(job: Any = None, *per_cell: Array, costly: bool = False) -> list[tuple[slice, Any]]:
+        return [(slice(None), job(filled))]
 
-    return PrincipalAxes.fit(blocks, filled.shape, _BARCODE_DIMS).project(blocks)
+    return PrincipalAxes.fit(read, filled.shape, _BARCODE_DIMS).project(read)

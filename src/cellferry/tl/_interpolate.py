@@ -10,7 +10,8 @@ from scipy import sparse
 
 from .._anndata.cells import listed
 from .._anndata.course import TEMPORAL, Course
-from .._anndata.expression import Expression, in_memory
+from .._anndata.expression import Expression
+from .._anndata.source import in_memory
 from .._settings import settings
 from ..ot._checks import require_count
 from ..ot._rows import draw_pairs

@@ -70,7 +70,7 @@ def temporal_coupling(
         The blur, relative to the mean cost once the two times' means are aligned.
     rho
         The price of departing from the prior growth, and from an even mass for the later cells, relative to the
-        mean cost. None is balanced.
+        mean cost. None is balanced. With barcodes or positions it counts double.
     floor
         The least share of an even mass that a later cell receives, since each has an ancestor.
     emphasis

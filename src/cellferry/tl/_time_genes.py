@@ -96,13 +96,12 @@ def driver_genes(
 
     course = Course.of(adata, key, condition)
     expression, (end, chosen) = expression_of(adata, genes, layer), course.select(cells, label_key, time)
-    fates, first = fates_of(course, end, np.column_stack([chosen, ~chosen]))[:, 0], course.times.index
-    tracks = course.tracks if source is None else course.between(first(source), end)
-    groups = [
-        track.rows(earlier)
-        for track in tracks
-        for earlier in (track.routes(end, forward=False) if source is None else [first(source)])
-    ]
+    fates = fates_of(course, end, np.column_stack([chosen, ~chosen]))[:, 0]
+    if source is None:
+        groups = [track.rows(earlier) for track in course.tracks for earlier in track.routes(end, forward=False)]
+    else:
+        start = course.times.index(source)
+        groups = [track.rows(start) for track in course.between(start, end)]
     groups = [kept for rows in groups if len(kept := rows[np.isfinite(fates[rows])])]
     rows, sizes = np.concatenate(groups), np.array([len(rows) for rows in groups])
     strata, freedom = np.repeat(np.arange(len(groups)), sizes), len(rows) - len(groups) - 1

@@ -143,13 +143,13 @@ def transition_flows(
     target_label_key: str | None = None,
     normalize: Normalize = "rows",
     sample_key: str | None = None,
+    n_boot: int | None = None,
     level: float = 0.95,
-    n_boot: int = _N_BOOT,
     condition: Any = None,
     key: str = TEMPORAL,
     rng: Seed = 0,
 ) -> pd.DataFrame:
-    """All transitions in one tidy table, with bootstrap intervals.
+    """All transitions in one tidy table, with bootstrap intervals if `sample_key` or `n_boot` is given.
 
     Parameters
     ----------
@@ -158,21 +158,23 @@ def transition_flows(
     source, target
         One span of time. By default, every pair of times that was coupled.
     sample_key
-        A column of replicates, which are then resampled whole. Without it cells are resampled, which shows only
-        the noise of sampling cells.
-    level, n_boot, rng
-        The intervals' confidence, the number of resamples, and their seed. Each resample solves the plans again;
-        `n_boot=0` gives the table without intervals.
+        A column of replicates, which are resampled whole.
+    n_boot
+        The number of resamples, each of which solves the plans again: by default 50 with `sample_key`, and otherwise
+        none. Without `sample_key` cells are resampled, which shows only the noise of sampling cells.
+    level, rng
+        The intervals' confidence, and the seed.
 
     Returns
     -------
-    A row for each pair of labels: `source_time`, `target_time`, `source`, `target`, `share`, and its interval from
-    `low` to `high`. That is NaN for a label that only one replicate has.
+    A row for each pair of labels: `source_time`, `target_time`, `source`, `target`, `share`, and with resamples its
+    interval from `low` to `high`. That is NaN for a label that only one replicate has.
     """
     from scipy.special import stdtrit
 
     if not 0 < level < 1:
         raise ValueError(f"level must be between 0 and 1, not {level}.")
+    n_boot = _N_BOOT if n_boot is None and sample_key is not None else n_boot
     course, parts = Course.of(adata, key, condition), []
     for span in course.pairs if source is None and target is None else [course.span(source, target)]:
         transitions = Transitions.of(course, span, label_key, target_label_key)
