@@ -109,7 +109,7 @@ def speed(sizes, interpreters, longest, folder):
             factor = 1 + (name == "moscot") * ((x.mean(0) - y.mean(0)) ** 2).sum() / (x.var(0) + y.var(0)).sum()
             options = PEERS_PARAMETERS[name]
             equal = time_ours(data, **options | {"epsilon": options["epsilon"] * float(factor)})
-            limit = min(longest, max(10, 12 * default[0], 12 * equal[0]))
+            limit = min(longest, max(15, 12 * default[0], 12 * equal[0]))
             bound, seconds, outcome = time_peer(python, name, path, limit)
             print(f"{n:,} cells a time, {name}: {bound}{seconds:.2f} s, {outcome}")
             for title, (own, result) in (("at its defaults", default), (f"with {name}'s parameters", equal)):

@@ -285,7 +285,8 @@ def test_everything_works_from_a_shuffled_file_in_a_new_process(tmp_path):
     calls = """[
         cf.tl.fate_probabilities(adata, "type").sort_index(),
         cf.tl.ancestors(adata, "A", "type", time="c").sort_index(),
-        cf.tl.transition_flows(adata, "type", n_boot=10)[["share", "low"]], cf.tl.transition_entropy(adata).sort_index(),
+        cf.tl.transition_flows(adata, "type", n_boot=10)[["share", "low"]],
+        cf.tl.transition_entropy(adata).sort_index(),
         cf.tl.gene_trends(adata, "P", "type", time="b")["mean"], cf.tl.driver_genes(adata, "A", "type", time="c"),
         cf.tl.interpolate_time(adata, 0.5).X]"""
     path = str(tmp_path / "a.h5ad")

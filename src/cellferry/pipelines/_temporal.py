@@ -11,11 +11,12 @@ from anndata import AnnData
 from scipy.special import logsumexp
 
 from .._anndata.cells import Cells, Design, as_keys, listed, lookup
+from .._anndata.coordinates import read_coordinates
 from .._anndata.course import TEMPORAL, labels_of, one_adata
 from .._anndata.plans import Plan, as_slots, known_as
 from .._anndata.results import Slots, require_writable, write
 from .._anndata.source import in_memory
-from .._anndata.space import Representation, dense_checked
+from .._anndata.space import Representation
 from .._anndata.times import Times
 from .._log import warn
 from .._workers import solve_each
@@ -204,8 +205,7 @@ class TemporalCoupling:
         """What gives the points of the fused term for the cells of one time."""
         readers: list[Callable[[Array], Array]] = []
         if self.spatial_key is not None:
-            positions = dense_checked(lookup(adata.obsm, self.spatial_key, "obsm"), f"obsm[{self.spatial_key!r}]")
-            readers.append(positions.__getitem__)
+            readers.append(read_coordinates(adata, self.spatial_key).__getitem__)
         if self.barcode_key is not None:
             barcodes = in_memory(lookup(adata.obsm, self.barcode_key, "obsm"))
             readers.append(lambda rows: barcode_points(dense(barcodes[rows]).reshape(len(rows), -1)))

@@ -146,15 +146,15 @@ def barcode_points(barcodes: Array) -> Array:
 
     0 is an unedited site. One that was not read (negative or NaN) counts as the mean of the cells where it was.
     """
-    read = barcodes >= 0
+    known = barcodes >= 0
     cells, sites = np.nonzero(barcodes > 0)
     scars, columns = np.unique(np.column_stack([sites, barcodes[cells, sites]]), axis=0, return_inverse=True)
     if not len(scars):
         return np.zeros((len(barcodes), 1))
     has = sparse.csr_matrix((np.ones(len(cells)), (cells, columns.ravel())), (len(barcodes), len(scars)))
     site_of = scars[:, 0].astype(int)
-    means = sparse.csr_matrix((has.sum(0).A1 / read.sum(0)[site_of], (site_of, np.arange(len(scars)))))
-    filled = has + sparse.csr_matrix(~read[:, : means.shape[0]], dtype=float) @ means
+    means = sparse.csr_matrix((has.sum(0).A1 / known.sum(0)[site_of], (site_of, np.arange(len(scars)))))
+    filled = has + sparse.csr_matrix(~known[:, : means.shape[0]], dtype=float) @ means
     # The commonest scars hold the tree's main branches.
     filled = filled[:, np.argsort(-has.sum(0).A1, kind="stable")[:_COMMONEST_SCARS]]
 
