@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         MNNCorrection,
         SliceAlignment,
         SpatialMapping,
+        TemporalCoupling,
         Translation,
         TransportCorrection,
     )
@@ -24,6 +25,7 @@ __all__ = [
     "MemoryBudgetError",
     "SliceAlignment",
     "SpatialMapping",
+    "TemporalCoupling",
     "Translation",
     "TransportCorrection",
     "datasets",

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
+from ._anndata.cellrank import cellrank_couplings
 from ._anndata.cells import Cells, Data, Design, batch_name, lookup
 from ._anndata.plans import StoredPlans
 from ._anndata.results import Slots
@@ -14,7 +15,7 @@ from .steps import Gromov, Pair, Transport
 from .steps._gromov import GROMOV_PRESETS
 from .steps._transport import PRESETS
 
-__all__ = ["coupling"]
+__all__ = ["cellrank_couplings", "coupling"]
 
 
 def coupling(adata: Data, key: str, source: Any, target: Any, *, group: Any = "") -> Coupling:

@@ -94,6 +94,8 @@ def known_as(value: Any, names: Sequence[str]) -> str:
     name = "_".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
     numbers = pd.to_numeric(pd.Series([name, *names]), errors="coerce").to_numpy()
     equal = {other for other, number in zip(names, numbers[1:], strict=True) if number == numbers[0]}
+    if not equal and numbers[0] % 1:  # a float32 column hands out its 0.1 as 0.10000000149011612
+        equal = set(np.array(names)[np.isclose(numbers[1:], numbers[0], rtol=1e-7, atol=0)].tolist())
     return equal.pop() if name not in names and len(equal) == 1 else name
 
 

@@ -4,6 +4,7 @@ from ._base import CustomCorrection
 from ._mapping import SpatialMapping
 from ._mnn import EmbedMNN, MNNCorrection
 from ._slices import SliceAlignment
+from ._temporal import TemporalCoupling
 from ._translation import Translation
 from ._transport import TransportCorrection
 
@@ -13,6 +14,7 @@ __all__ = [
     "MNNCorrection",
     "SliceAlignment",
     "SpatialMapping",
+    "TemporalCoupling",
     "Translation",
     "TransportCorrection",
 ]

@@ -4,6 +4,19 @@ from ._coupling import coupling
 from ._integration import integration
 from ._mapping import imputed_genes, mapped_cells
 from ._matches import matches
+from ._sankey import sankey, transitions
 from ._slices import slices
+from ._trajectory import gene_trends, trajectory
 
-__all__ = ["coupling", "imputed_genes", "integration", "mapped_cells", "matches", "slices"]
+__all__ = [
+    "coupling",
+    "gene_trends",
+    "imputed_genes",
+    "integration",
+    "mapped_cells",
+    "matches",
+    "sankey",
+    "slices",
+    "trajectory",
+    "transitions",
+]
