@@ -1,0 +1,46 @@
+"""Distances between two sets of cells. Pairs are taken a block at a time, so memory is linear in the cells."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..ot import PointCloud
+from ..ot._checks import require_positive
+from ..ot._types import Array
+from ..steps._response.base import Sample, spread
+from ..steps._response.discrepancy import squared_mmd
+
+_WIDTHS = 0.25, 1.0, 4.0
+
+
+def energy_distance(x: ArrayLike, y: ArrayLike) -> float:
+    """2 E|X - Y| - E|X - X'| - E|Y - Y'|, in the data's units.
+
+    The estimate is unbiased: 0 on average for two samples of one distribution, and so at times negative.
+    """
+    sample = _checked(x, y)
+
+    def within(points: Array, weights: Array) -> float:
+        return PointCloud(points, points, "euclidean").mean(weights, weights) / (1 - weights[0])
+
+    between = PointCloud(sample.x, sample.y, "euclidean").mean(sample.a, sample.b)
+    return float(2 * between - within(sample.x, sample.a) - within(sample.y, sample.b))
+
+
+def mmd(x: ArrayLike, y: ArrayLike, *, bandwidth: float | None = None) -> float:
+    """The unbiased squared maximum mean discrepancy, under the kernel exp(-|x - y|² / (2 bandwidth²)).
+
+    By default it is the mean over three bandwidths: a half, one and two times the root mean squared distance of `y`
+    from its centre. Pass the observed cells as `y`, so that all predictions are judged by the same kernels.
+    """
+    sample = _checked(x, y)
+    if bandwidth is not None:
+        require_positive(bandwidth, "bandwidth")
+        return squared_mmd(sample, 2 * bandwidth**2)
+    return float(np.mean([squared_mmd(sample, width * spread(sample.y, sample.b)) for width in _WIDTHS]))
+
+
+def _checked(x: ArrayLike, y: ArrayLike) -> Sample:
+    sample = Sample.of(x, y)
+    if min(len(sample.x), len(sample.y)) < 2:
+        raise ValueError("x and y must each have at least 2 points.")
+    return sample

@@ -1,0 +1,1 @@
+"""Maps from control cells to treated ones, and what they are fitted on."""

@@ -1,0 +1,82 @@
+"""Weights that give control and treated cells the same mix of types, without labels.
+
+A map must put every cell somewhere. Where a type is commoner on one side, it would turn the surplus into another type.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...ot import MatrixCost, PointCloud, nearest_neighbors
+from ...ot._sinkhorn import sinkhorn
+from ...ot._solve import pose
+from ...ot._threads import serial_blas
+from ...ot._types import Array
+from .base import Sample, evenly, spread
+from .gaussian import gaussian_map
+
+RHO = 0.35
+_REPRESENTATIVES = 500
+_EPSILON, _TOL, _ITERATIONS = 0.03, 5e-3, 200
+_ROUNDS = 3
+# No pair costs more than this many rho. So a type that moves far keeps its weight and pairs with the treated cells
+# that are left over, while shares may still differ by a factor of exp(3).
+_CEILING = 3
+
+
+class _Match(NamedTuple):
+    a: Array
+    b: Array
+    shift: Array
+    """The mean displacement over the pairs that lie under the ceiling."""
+    gap: float
+    """The mean distance to the nearest cell of the other side, which does not depend on the types' shares."""
+
+
+def evened(sample: Sample, rho: float) -> Sample:
+    """The same cells, weighted by the marginals of an unbalanced coupling."""
+    with serial_blas():
+        (x, a, rows), (y, b, columns) = _summary(sample.x, sample.a), _summary(sample.y, sample.b)
+        small = Sample(x, y, a, b)
+        # The means differ by the response and by the mix of types. Either may dominate, so start from both.
+        best = min((_aligned(small, shift, rho) for shift in (0 * x[0], b @ y - a @ x)), key=lambda match: match.gap)
+        # Cells that spread out also leave a surplus, in the middle. If one stretch removes it, it is a response.
+        stretched = _match(replace(small, x=gaussian_map(sample).move(x)), rho)
+        if 3 * _moved_mass(small, stretched) < _moved_mass(small, best):
+            best = stretched
+    return Sample.of(sample.x, sample.y, sample.a * (best.a / a)[rows], sample.b * (best.b / b)[columns])
+
+
+def _summary(points: Array, weights: Array) -> tuple[Array, Array, Array]:
+    """Some cells, the weight of the cells that each stands for, and each cell's representative."""
+    chosen = evenly(len(points), _REPRESENTATIVES)
+    nearest = nearest_neighbors(points, points[chosen], k=1)[0][:, 0]
+    used, nearest = np.unique(nearest, return_inverse=True)
+    return points[chosen[used]], np.bincount(nearest, weights) + 1e-300, nearest
+
+
+def _aligned(sample: Sample, shift: Array, rho: float) -> _Match:
+    for _ in range(_ROUNDS):
+        match = _match(replace(sample, x=sample.x + shift), rho)
+        shift = shift + match.shift
+    return match
+
+
+def _match(sample: Sample, rho: float) -> _Match:
+    squares = PointCloud(sample.x, sample.y).to_dense()
+    nearest = [np.maximum(squares.min(axis), 0) for axis in (1, 0)]
+    # What even close cells pay is noise, and says nothing of types.
+    excess = ((squares - np.median(nearest[0])) / spread(sample.x, sample.a)).astype(np.float32)
+    cost = MatrixCost(np.clip(excess, -_CEILING * rho, _CEILING * rho))
+    problem = pose(cost, sample.a, sample.b, epsilon=_EPSILON, rho=rho, scale=1.0)
+    plan = sinkhorn(problem, _TOL, _ITERATIONS)
+    near = plan.rounded() * (excess < _CEILING * rho)
+    sent, received = near.sum(1, dtype=float), near.sum(0, dtype=float)
+    shift = received @ sample.y / received.sum() - sent @ sample.x / sent.sum()
+    a, b = (marginal / marginal.sum() for marginal in plan.marginals)
+    return _Match(a, b, shift, sum(np.sqrt(side).mean() for side in nearest))
+
+
+def _moved_mass(sample: Sample, match: _Match) -> float:
+    return np.abs(match.a - sample.a).sum() + np.abs(match.b - sample.b).sum()
