@@ -50,7 +50,7 @@ class ResponsePrediction:
     sample_key: Keys = None
     genes: bool = False
     rho: float | None = RHO
-    max_cells: int | None = 10_000
+    max_cells: int | None = 50_000
     use_rep: str | None = None
     layer: str | None = None
     mask_var: str | Array | None = None

@@ -81,6 +81,16 @@ def smoother(points: Array, anchors: Array, blur: float, device: Device) -> Kern
     return hub_kernel((points - centre) / unit, (anchors - centre) / unit, 1.0, device)
 
 
+def summary(points: Array, weights: Array, count: int) -> tuple[Array, Array, Array]:
+    """Up to `count` of the points, the weight of those nearest to each, and each point's place among them."""
+    if len(points) <= count:
+        return points, weights + 1e-300, np.arange(len(points))
+    chosen = points[evenly(len(points), count)]
+    nearest = smoother(points, chosen, spread(points, weights), "cpu").strongest(np.zeros(count), 1)[0][:, 0]
+    used, nearest = np.unique(nearest, return_inverse=True)
+    return chosen[used], np.bincount(nearest, weights) + 1e-300, nearest
+
+
 class Storable:
     """A dataclass that turns into nested dicts of arrays, numbers and text, which h5ad and zarr hold, and back."""
 

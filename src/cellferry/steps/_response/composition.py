@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...ot import MatrixCost, PointCloud, nearest_neighbors
+from ...ot import MatrixCost, PointCloud
 from ...ot._sinkhorn import sinkhorn
 from ...ot._solve import pose
 from ...ot._threads import serial_blas
 from ...ot._types import Array
-from .base import Sample, evenly, spread
+from .base import Sample, spread, summary
 from .gaussian import gaussian_map
 
 RHO = 0.35
@@ -37,7 +37,9 @@ class _Match(NamedTuple):
 def evened(sample: Sample, rho: float) -> Sample:
     """The same cells, weighted by the marginals of an unbalanced coupling."""
     with serial_blas():
-        (x, a, rows), (y, b, columns) = _summary(sample.x, sample.a), _summary(sample.y, sample.b)
+        (x, a, rows), (y, b, columns) = (
+            summary(*side, _REPRESENTATIVES) for side in ((sample.x, sample.a), (sample.y, sample.b))
+        )
         small = Sample(x, y, a, b)
         # The means differ by the response and by the mix of types. Either may dominate, so start from both.
         best = min((_aligned(small, shift, rho) for shift in (0 * x[0], b @ y - a @ x)), key=lambda match: match.gap)
@@ -46,14 +48,6 @@ def evened(sample: Sample, rho: float) -> Sample:
         if 3 * _moved_mass(small, stretched) < _moved_mass(small, best):
             best = stretched
     return Sample.of(sample.x, sample.y, sample.a * (best.a / a)[rows], sample.b * (best.b / b)[columns])
-
-
-def _summary(points: Array, weights: Array) -> tuple[Array, Array, Array]:
-    """Some cells, the weight of the cells that each stands for, and each cell's representative."""
-    chosen = evenly(len(points), _REPRESENTATIVES)
-    nearest = nearest_neighbors(points, points[chosen], k=1)[0][:, 0]
-    used, nearest = np.unique(nearest, return_inverse=True)
-    return points[chosen[used]], np.bincount(nearest, weights) + 1e-300, nearest
 
 
 def _aligned(sample: Sample, shift: Array, rho: float) -> _Match:

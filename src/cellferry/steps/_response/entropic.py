@@ -9,12 +9,14 @@ from ...ot import Coupling, PointCloud
 from ...ot._checks import require_count, require_positive
 from ...ot._solve import pose, solve_problem
 from ...ot._types import Array, Device
-from .base import FittedMap, Hubs, Sample, TransportMap, smoother, spread
+from .base import FittedMap, Hubs, Sample, TransportMap, smoother, spread, summary
 from .gaussian import Affine, gaussian_map, moments, stretch_between
 
 # A map averages over hundreds of cells, so a finer solve does not change it.
 _TOL = 5e-3
 _PRIOR_CELLS_PER_DIMENSION = 2
+_REACH = 1.5
+_ANCHORS, _FEWEST_ANCHORS = 1000, 500
 
 
 @dataclass(frozen=True)
@@ -45,18 +47,15 @@ class EntropicMap(TransportMap):
 
     def estimate(self, samples: Sequence[Sample], rng: np.random.Generator, device: Device) -> Smoothed:
         pooled = Sample.pooled(samples)
-        affine, displacements = gaussian_map(pooled), []
+        affine, parts = gaussian_map(pooled), []
         for sample in samples:
-            moved = affine.move(sample.x)
-            own, cross = _couplings(replace(sample, x=moved), self.epsilon, device)
-            displacements.append(cross.barycenters(sample.y - affine.target) - own.barycenters(moved - affine.target))
-        return Smoothed(
-            affine,
-            pooled.x,
-            np.log(pooled.a + 1e-300),
-            np.concatenate(displacements),
-            self.epsilon * spread(pooled.x, pooled.a),
-        )
+            anchors, weights = _anchors(sample, len(samples))
+            moved = replace(sample, x=affine.move(sample.x))
+            own, cross = _couplings(affine.move(anchors), weights, moved, self.epsilon, device)
+            shifts = cross.barycenters(moved.y - affine.target) - own.barycenters(moved.x - affine.target)
+            parts.append((anchors, np.log(weights * sample.size), shifts))
+        anchors, log_weights, shifts = map(np.concatenate, zip(*parts, strict=True))
+        return Smoothed(affine, anchors, log_weights, shifts, self.epsilon * spread(pooled.x, pooled.a))
 
 
 @dataclass(frozen=True)
@@ -67,13 +66,19 @@ class LocallyAffine(FittedMap):
     sources: Array
     targets: Array
     stretches: Array
+    reaches: Array
+    """How far from its source each stretch holds. Further out, its noise would grow with the distance."""
 
     def move(self, points: Array, device: Device) -> Array:
-        shares, centre = self.hubs.shares(points), self.sources.mean(0)
-        moved = shares @ (self.targets - np.einsum("kd,kde->ke", self.sources - centre, self.stretches))
-        centred = points - centre
-        for share, stretch in zip(shares.T, self.stretches, strict=True):
-            moved += share[:, None] * (centred @ stretch)
+        shares = self.hubs.shares(points)
+        moved = points + shares @ (self.targets - self.sources)
+        for share, source, stretch, reach in zip(shares.T, self.sources, self.stretches, self.reaches, strict=True):
+            near = np.flatnonzero(share > 1e-6)
+            offsets = points[near] - source
+            offsets *= (share[near] * reach / np.maximum(np.sqrt(np.einsum("id,id->i", offsets, offsets)), reach))[
+                :, None
+            ]
+            moved[near] += offsets @ stretch - offsets
         return moved
 
 
@@ -95,8 +100,12 @@ class FactoredMap(TransportMap):
         hubs, carried = Hubs.of(pooled.x, pooled.a, self.n_hubs, rng), []
         for sample in samples:
             # Both clusters have passed through a coupling, so they are equally blurred.
-            shares = hubs.shares(sample.x) * sample.size
-            carried.append([plan.push(shares) + 1e-12 for plan in _couplings(sample, self.epsilon, device)])
+            anchors, weights = _anchors(sample, len(samples))
+            shares, plans = (
+                hubs.shares(anchors) * sample.size,
+                _couplings(anchors, weights, sample, self.epsilon, device),
+            )
+            carried.append([plan.push(shares) + 1e-12 for plan in plans])
         members = [np.concatenate(side) for side in zip(*carried, strict=True)]
         sizes, prior = members[0].sum(0), _PRIOR_CELLS_PER_DIMENSION * pooled.x.shape[1]
         means, covariances = [], []
@@ -106,13 +115,23 @@ class FactoredMap(TransportMap):
             means.append(mean)
             covariances.append(scatter + prior * scatter.sum(0) / sizes.sum())  # a small hub borrows from the rest
         stretches = np.stack([stretch_between(a, b, sizes.sum()) for a, b in zip(*covariances, strict=True)])
-        return LocallyAffine(hubs, means[0], means[1], stretches)
+        radii = np.sqrt(np.trace(covariances[0], axis1=1, axis2=2) / (sizes + prior))
+        return LocallyAffine(hubs, means[0], means[1], stretches, _REACH * radii + 1e-300)
 
 
-def _couplings(sample: Sample, epsilon: float, device: Device) -> tuple[Coupling, Coupling]:
-    """Of the control cells with themselves and with the treated cells, at one blur."""
+def _anchors(sample: Sample, n_samples: int) -> tuple[Array, Array]:
+    """Weighted control cells that stand for all of them, so that time is linear in the cells."""
+    return summary(sample.x, sample.a, max(_ANCHORS // n_samples, _FEWEST_ANCHORS))[:2]
+
+
+def _couplings(anchors: Array, weights: Array, sample: Sample, epsilon: float, device: Device) -> list[Coupling]:
+    """From the anchors to all control cells and to all treated cells, at one blur. The anchors' noise is in both."""
     require_positive(epsilon, "epsilon")
-    # A shift changes no plan, so it must not count toward the mean cost.
-    x, y = sample.x - sample.a @ sample.x, sample.y - sample.b @ sample.y
-    cross = pose(PointCloud(x, y), sample.a, sample.b, epsilon=epsilon, device=device)
-    return solve_problem(replace(cross, cost=PointCloud(x, x), b=cross.a), _TOL), solve_problem(cross, _TOL)
+    scale = (spread(sample.x, sample.a) + spread(sample.y, sample.b)) / 2  # the mean cost, once the means agree
+    problems = (
+        pose(
+            PointCloud(anchors - weights @ anchors, p - w @ p), weights, w, epsilon=epsilon, scale=scale, device=device
+        )
+        for p, w in ((sample.x, sample.a), (sample.y, sample.b))
+    )
+    return [solve_problem(problem, _TOL) for problem in problems]
