@@ -49,10 +49,9 @@ def gaussians(n, d=30):
     return *clouds, lambda moved: ((moved - truth) ** 2).sum(1).mean() / truth.var(0).sum()
 
 
-def kang_pcs(folder):
+def kang_pcs(counts):
     """All cells, as 30 PCs."""
-    adata = ad.read_h5ad(folder / "kang_ifnb.h5ad")
-    cf.tl.predict_response(adata, adata, "condition", control="control", method="gaussian")
+    adata = cf.tl.predict_response(counts, counts, "condition", control="control", method="gaussian", copy=True)
     return ad.AnnData(obs=adata.obs.copy(), obsm={"X_pca": adata.obsm["response_input"]})
 
 
@@ -96,10 +95,12 @@ def entropic(name, x, y, new, score):
 
 
 def neural_dual(x, y, new, score, budget, tuned):
-    """ott-jax's lowest error in `budget` seconds, with its time and step. Batches have 256 cells, in standard units."""
+    """ott-jax's error, seconds and steps, from the first step on. Batches have 256 cells, in standard units."""
     import jax
+    import optax
     from ott.neural.methods.neuraldual import W2NeuralDual
     from ott.neural.networks.icnn import ICNN
+    from ott.neural.networks.potentials import PotentialMLP
 
     rng, unit, d = np.random.default_rng(0), x.std(0).mean(), x.shape[1]
     sides = [(side - side.mean(0)) / unit for side in (x, y)]
@@ -112,8 +113,9 @@ def neural_dual(x, y, new, score, budget, tuned):
     def check(step, potentials):
         nonlocal start
         jax.block_until_ready(solver.state_f.params)  # or steps would queue up, and run while the clock is stopped
-        if (spent := time.perf_counter() - start) >= budget * min(len(trace) + 1, 5) / 5:
-            moved = np.asarray(potentials.transport((new - x.mean(0)) / unit)) * unit + y.mean(0)
+        if (spent := time.perf_counter() - start) >= min(trace[-1][1] + budget / 10 if trace else 0, budget):
+            gradient = solver.state_f.potential_gradient_fn(solver.state_f.params)
+            moved = np.asarray(gradient((new - x.mean(0)) / unit)) * unit + y.mean(0)
             trace.append((score(moved), spent, step + 1))
             start = time.perf_counter() - spent  # scoring is not timed
             if spent >= budget:
@@ -121,12 +123,20 @@ def neural_dual(x, y, new, score, budget, tuned):
 
     options = {}
     if tuned:
-        f, g = (ICNN(dim_data=d, dim_hidden=[64] * 4, gaussian_map_samples=ends) for ends in (sides, sides[::-1]))
-        options = {"neural_f": f, "neural_g": g, "conjugate_solver": None}
+        options = {
+            "neural_f": ICNN(d, [64, 64], init_fn=jax.nn.initializers.normal(0.01), gaussian_map_samples=sides),
+            "neural_g": PotentialMLP([64, 64], is_potential=False),
+            "optimizer_f": optax.adam(3e-4, b1=0.5, b2=0.9),
+            "optimizer_g": optax.adam(1e-3, b1=0.5, b2=0.9),
+            "conjugate_solver": None,
+            "amortization_loss": "objective",
+            "num_inner_iters": 10,
+            "back_and_forth": False,
+        }
     solver, loaders = W2NeuralDual(d, **options), [batches(side) for side in sides]
     with contextlib.suppress(TimeoutError), contextlib.redirect_stderr(io.StringIO()):
         solver(*loaders, *loaders, callback=check)
-    return min(trace)
+    return trace
 
 
 def neural(name, x, y, new, score, budget):
@@ -135,10 +145,15 @@ def neural(name, x, y, new, score, budget):
     own, fitted = timed(lambda: cf.steps.ConvexMap().fit(cf.steps.Sample.of(x, y)), 1)
     error = score(fitted.transport(new))
     print(f"Convex network, {name}: error {error:.3f} in {own:.1f} s. ott-jax's neural dual gets {budget:g} s")
-    for tuned, setting in enumerate(("at its defaults", "from the Gaussian map, without its conjugate solver")):
-        best, spent, step = neural_dual(x, y, new, score, budget, tuned)
-        verdict = f"at least {spent / own:.1f} times" if error <= best else "NOT REACHED"
-        print(f"  {setting}: at best {best:.3f}, after {spent:.0f} s and {step} steps: {verdict} (goal 2)")
+    for tuned, setting in enumerate(("at its defaults", "set up much as ours is")):
+        trace = neural_dual(x, y, new, score, budget, tuned)
+        best = min(trace)[0]
+        _, spent, step = next(entry for entry in trace if entry[0] <= 1.02 * best)
+        verdict = f"{spent / own:.1f} times" if error <= best else "NOT REACHED"
+        print(
+            f"  {setting}: at best {best:.3f}; within 2% of that after {step} steps and {spent:.0f} s "
+            f"({trace[0][1]:.0f} s to compile): {verdict} (goal 2)"
+        )
 
 
 def million(x, y, sizes):
@@ -152,8 +167,8 @@ def million(x, y, sizes):
         print(f"Predicting {n} cells: {seconds:.1f} s, peak {peak / 2**20:.0f} MiB, {peak / n:.0f} bytes a cell")
 
 
-def speed(folder, scale, budget):
-    real = donors(kang_pcs(folder))
+def speed(counts, scale, budget):
+    real = donors(kang_pcs(counts))
     entropic("Kang", *real)
     entropic("Gaussians", *gaussians(int(8000 * scale)))
     neural("Kang", *real, budget)
@@ -169,8 +184,8 @@ def two_groups(path, key, control, treated):
     return adata
 
 
-def accuracy(folder, methods):
-    kang, rng = kang_pcs(folder), np.random.default_rng(0)
+def accuracy(counts, folder, methods):
+    kang, rng = kang_pcs(counts), np.random.default_rng(0)
     groups = pd.factorize(kang.obs["condition"].astype(str) + kang.obs["cell_type"].astype(str))[0]
     thinned = kang[rng.random(kang.n_obs) < rng.choice([0.25, 0.5, 1], groups.max() + 1)[groups]].copy()
     by_donor = {"sample_key": "patient", "label_key": "cell_type", "n_folds": 2, "use_rep": "X_pca"}
@@ -194,9 +209,29 @@ def accuracy(folder, methods):
             table.setdefault("mean shift", {})[case] = sums["mean shift"] / sums["no change"]
     table["mean shift"]["gaussians"] = score(new + y.mean(0) - x.mean(0))
     print(pd.DataFrame(table).T.round(3).to_string())
-    counts = ad.read_h5ad(folder / "kang_ifnb.h5ad")
-    scores = cf.metrics.held_out_response(counts, "condition", control="control", **by_donor | {"use_rep": None})
+
+
+def genes_and_flags(counts):
+    scores = cf.metrics.held_out_response(
+        counts, "condition", control="control", sample_key="patient", label_key="cell_type", n_folds=2
+    )
     print(scores.groupby("prediction")["gene_correlation"].mean().round(3).to_string())
+    obs, shared = counts.obs, kang_pcs(counts)
+    hidden = {
+        "donors": obs["patient"].isin(sorted(set(obs["patient"]))[::2]),
+        "myeloid cells": obs["cell_type"].isin(["CD14 Mono", "CD16 Mono", "DC"]),
+        "B cells": obs["cell_type"].isin(["B", "B Activated"]),
+        "NK cells": obs["cell_type"] == "NK",
+    }
+    for name, rows in hidden.items():
+        shares = []
+        for adata, use_rep in ((counts, None), (shared, "X_pca")):
+            unseen = adata[rows & (obs["condition"] == "control")].copy()
+            cf.tl.predict_response(adata[~rows], unseen, "condition", control="control", use_rep=use_rep)
+            shares.append(unseen.obs["response_novel"].mean())
+        print(
+            f"Flagged among held-out {name}: {shares[0]:.0%} in the training cells' PCs, {shares[1]:.0%} in all cells'"
+        )
 
 
 if __name__ == "__main__":
@@ -204,8 +239,13 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=["speed", "accuracy"])
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--scale", type=float, default=1, help="of the made-up inputs")
-    parser.add_argument("--budget", type=float, default=35, help="seconds for ott-jax's neural dual")
+    parser.add_argument("--budget", type=float, default=40, help="seconds for ott-jax's neural dual")
     parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS)
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    speed(args.data, args.scale, args.budget) if args.part == "speed" else accuracy(args.data, args.methods)
+    kang = ad.read_h5ad(args.data / "kang_ifnb.h5ad")
+    if args.part == "speed":
+        speed(kang, args.scale, args.budget)
+    else:
+        accuracy(kang, args.data, args.methods)
+        genes_and_flags(kang)

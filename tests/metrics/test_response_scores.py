@@ -6,8 +6,8 @@ import pytest
 from helpers import clouds, state_of
 from hypothesis import given
 from hypothesis import strategies as st
-from responses import trial
 from scipy.spatial.distance import cdist, pdist
+from treatments import trial
 
 import cellferry as cf
 

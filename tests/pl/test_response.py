@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from helpers import state_of
 from matplotlib import pyplot as plt
-from responses import trial
 from scipy.spatial.distance import pdist
+from treatments import trial
 
 import cellferry as cf
 

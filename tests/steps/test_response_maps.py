@@ -3,7 +3,7 @@ import ot
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from responses import gaussians, types, unexplained
+from treatments import gaussians, types, unexplained
 
 import cellferry as cf
 from cellferry.steps import BlendedMap, EntropicMap, FactoredMap, FittedMap, GaussianMap, Sample

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from helpers import run_python
-from responses import as_adata, gaussians, types, unexplained
+from treatments import as_adata, gaussians, types, unexplained
 
 import cellferry as cf
 from cellferry.steps import BlendedMap, ConvexMap, GaussianMap, MongeGapMap, Sample

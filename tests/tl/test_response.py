@@ -5,8 +5,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import state_of
-from responses import as_adata, effects, gaussians, trial, types, unexplained
 from scipy import sparse
+from treatments import as_adata, effects, gaussians, trial, types, unexplained
 
 import cellferry as cf
 from cellferry.steps._response import networks
