@@ -42,6 +42,7 @@ def is_large(problem: Problem) -> bool:
     cost, (n, m) = problem.cost, problem.cost.shape
     return (
         isinstance(cost, FactoredCost)
+        and cost.is_dense
         and problem.device == "cpu"
         and n * m > settings.near_linear_above
         and _MOST_PAIRS * min(n, m) > _FEWEST_PARTNERS

@@ -3,6 +3,7 @@
 from ._base import CustomCorrection
 from ._mapping import SpatialMapping
 from ._mnn import EmbedMNN, MNNCorrection
+from ._response import ResponsePrediction
 from ._slices import SliceAlignment
 from ._temporal import TemporalCoupling
 from ._translation import Translation
@@ -12,6 +13,7 @@ __all__ = [
     "CustomCorrection",
     "EmbedMNN",
     "MNNCorrection",
+    "ResponsePrediction",
     "SliceAlignment",
     "SpatialMapping",
     "TemporalCoupling",

@@ -4,6 +4,7 @@ from ._coupling import coupling
 from ._integration import integration
 from ._mapping import imputed_genes, mapped_cells
 from ._matches import matches
+from ._response import response, response_genes
 from ._sankey import sankey, transitions
 from ._slices import slices
 from ._trajectory import gene_trends, trajectory
@@ -15,6 +16,8 @@ __all__ = [
     "integration",
     "mapped_cells",
     "matches",
+    "response",
+    "response_genes",
     "sankey",
     "slices",
     "trajectory",

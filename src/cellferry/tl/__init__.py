@@ -6,6 +6,7 @@ from ._labels import transfer_labels
 from ._mapped import impute_genes, map_labels, spot_proportions
 from ._mapping import spatial_map
 from ._mnn import embed_mnn, mnn_correct
+from ._response import apply_response, predict_response, rank_response_genes
 from ._slices import align_slices, consensus_slice, stack_slices, transform_points
 from ._temporal import temporal_coupling
 from ._time_genes import driver_genes, gene_trends
@@ -17,6 +18,7 @@ from ._transport import transport_correct, transport_map
 __all__ = [
     "align_slices",
     "ancestors",
+    "apply_response",
     "compare_transitions",
     "consensus_slice",
     "descendants",
@@ -29,6 +31,8 @@ __all__ = [
     "interpolate_time",
     "map_labels",
     "mnn_correct",
+    "predict_response",
+    "rank_response_genes",
     "spatial_map",
     "spot_proportions",
     "stack_slices",
