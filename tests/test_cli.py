@@ -6,6 +6,9 @@ import anndata as ad
 import numpy as np
 import pytest
 from helpers import blobs
+from mapping_data import gradients
+from time_courses import course
+from tissues import series
 
 import cellferry as cf
 from cellferry.cli import main
@@ -124,3 +127,49 @@ def test_the_gromov_matchings(arguments, options):
     assert options.items() <= result.uns["transport"]["params"].items()
     assert result.uns["transport"]["mixing_after"] > result.uns["transport"]["mixing_before"]
     assert cf.get.coupling(result, "transport", "b0", "b1").marginals[0].all()
+
+
+def test_temporal_gives_what_the_function_gives():
+    course().write_h5ad("in.h5ad")
+    assert main(["temporal", "in.h5ad", "-o", "out.h5ad", "--time-key", "day", "--pair", "0", "2", "--rho", "1"]) == 0
+    expected = cf.tl.temporal_coupling(course(), "day", pairs=[(0, 2)], rho=1, copy=True)
+    plans = [cf.get.coupling(adata, "temporal", 0, 2).to_dense() for adata in (ad.read_h5ad("out.h5ad"), expected)]
+    np.testing.assert_allclose(*plans)
+
+
+def test_temporal_scores_growth_and_forbids_transitions():
+    adata = cf.datasets.kang()
+    adata.obs["hour"] = 6 * (adata.obs["condition"] == "stimulated")
+    adata.write_h5ad("in.h5ad")
+    options = ["--time-key", "hour", "--score-growth", "--label-key", "cell_type", "--forbid", "NK", "CD8 T"]
+    assert main(["temporal", "in.h5ad", "-o", "out.h5ad", *options]) == 0
+    found = ad.read_h5ad("out.h5ad")
+    assert found.obs["growth_rate"].std() > 0
+    assert cf.tl.transition_table(found, "cell_type", 0, 6).loc["NK", "CD8 T"] == 0
+
+
+def test_map_writes_all_three_files_or_none(capsys):
+    cells, tissue = gradients()[:2]
+    cells.write_h5ad("cells.h5ad")
+    tissue.write_h5ad("tissue.h5ad")
+    command = ["map", "cells.h5ad", "tissue.h5ad", "-o", "c.h5ad", "--tissue-output", "t.zarr", "--key-added", "mine"]
+    assert main([*command, "--imputed-output", "i.h5ad", "--impute", "no such gene"]) == 1
+    assert "no such gene" in capsys.readouterr().err
+    assert main([*command, "--imputed-output", "c.h5ad"]) == 1
+    assert files() == ["cells.h5ad", "in.h5ad", "tissue.h5ad"]
+    genes = list(cells.var_names[-2:])
+    assert main([*command, "--imputed-output", "i.h5ad", "--impute", *genes]) == 0
+    cf.tl.spatial_map(cells, tissue)
+    expected = cf.tl.impute_genes(cells, tissue, genes).X
+    np.testing.assert_allclose(ad.read_h5ad("i.h5ad").X, expected)
+    again = cf.tl.impute_genes(ad.read_h5ad("c.h5ad"), ad.read_zarr("t.zarr"), genes, key="mine")
+    np.testing.assert_allclose(again.X, expected)
+
+
+@pytest.mark.parametrize("lazy", [[], ["--lazy"]])
+def test_align_gives_what_the_function_gives(lazy):
+    series().write_h5ad("in.h5ad")
+    options = ["--slice-key", "slice", "--reference", "b", "--no-rescale", *lazy]
+    assert main(["align", "in.h5ad", "-o", "out.h5ad", *options]) == 0
+    expected = cf.tl.align_slices(series(), "slice", reference="b", rescale=False, copy=True)
+    np.testing.assert_allclose(ad.read_h5ad("out.h5ad").obsm["spatial_aligned"], expected.obsm["spatial_aligned"])
