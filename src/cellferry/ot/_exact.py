@@ -1,20 +1,21 @@
-"""Exact transport by POT's network simplex, run on a growing set of pairs so that memory stays linear."""
+"""Exact transport by the network simplex, run on a growing set of pairs so that memory stays linear."""
 
-import warnings
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
 
 from ._coupling import Convergence, SparseCoupling
 from ._problem import Problem
+from ._simplex import improve, improve_on_arcs, plant, plant_on_arcs
 from ._sinkhorn import sinkhorn
-from ._threads import serial_blas
+from ._threads import for_numba, serial_blas
 from ._types import Array
 
-_ALL_PAIRS_UP_TO = 2**17
+_ALL_PAIRS_UP_TO = 2**21
 _FIRST_PARTNERS, _NEW_PARTNERS = 12, 4
+_NO_MASS = 1e-14
 _SLACK = 1e-9  # of the plan's typical cost, which a few huge costs cannot inflate
 
 
@@ -24,10 +25,11 @@ def network_simplex(problem: Problem, max_iter: int) -> SparseCoupling:
     a, b = problem.a, problem.b
     if problem.mass is not None:  # what stays behind goes to a spare column, and comes from a spare row
         a, b = np.append(a, b.sum() - problem.mass), np.append(b, a.sum() - problem.mass)
+    a, b = np.maximum(a, 1e-100), np.maximum(b, 1e-100)  # the tree needs positive weights
     with serial_blas():
-        plan, _, optimal = (_on_all_pairs if n * m <= _ALL_PAIRS_UP_TO else _on_growing_pairs)(problem, a, b, max_iter)
-    used = plan.data > 1e-14
-    rows, columns, masses = plan.row[used], plan.col[used], plan.data[used]
+        basis, optimal = (_on_all_pairs if n * m <= _ALL_PAIRS_UP_TO else _on_growing_pairs)(problem, a, b, max_iter)
+    used = basis.flow > _NO_MASS
+    (rows, columns), masses = np.divmod(basis.pairs()[used], len(b)), basis.flow[used]
     missed = (
         np.abs(np.bincount(rows, masses, len(a)) - a).sum() + np.abs(np.bincount(columns, masses, len(b)) - b).sum()
     )
@@ -45,60 +47,85 @@ def network_simplex(problem: Problem, max_iter: int) -> SparseCoupling:
     )
 
 
-class _Solution(NamedTuple):
-    plan: sparse.coo_matrix
-    duals: tuple[Array, Array]
-    optimal: bool
+class _Basis(NamedTuple):
+    """A tree of pairs, as `_tree` describes it."""
+
+    n: int
+    parent: Array
+    flow: Array
+    potential: Array
+
+    @classmethod
+    def empty(cls, n: int, m: int) -> Self:
+        return cls(n, np.empty(n + m, np.uint32), np.empty(n + m), np.empty(n + m))
+
+    def copy(self) -> Self:
+        return type(self)(self.n, self.parent.copy(), self.flow.copy(), self.potential.copy())
+
+    def pairs(self) -> Array:
+        """Each node's pair with its parent, as row * width + column. The root's has no flow and no meaning."""
+        nodes = np.arange(len(self.parent))
+        rows, columns = np.minimum(nodes, self.parent), np.maximum(nodes, self.parent) - self.n
+        return rows % self.n * (len(nodes) - self.n) + columns
 
 
-def _on_all_pairs(problem: Problem, a: Array, b: Array, max_iter: int) -> _Solution:
+def _on_all_pairs(problem: Problem, a: Array, b: Array, max_iter: int) -> tuple[_Basis, bool]:
     costs = problem.cost.to_dense()
     if problem.mass is not None:
         costs = np.pad(costs, (0, 1))
         costs[-1, -1] = np.inf
-    return _simplex(a, b, _prices(problem, costs), None, max_iter)
+    prices, basis = for_numba(_prices(problem, costs), float), _Basis.empty(len(a), len(b))
+    plant(prices, np.concatenate([a, b]), *basis[1:])
+    return _simplex(basis, prices, None, max_iter)
 
 
-def _on_growing_pairs(problem: Problem, a: Array, b: Array, max_iter: int) -> _Solution:
+def _on_growing_pairs(problem: Problem, a: Array, b: Array, max_iter: int) -> tuple[_Basis, bool]:
     """Solve on likely pairs, add those that the duals show to be cheaper, and repeat until there are none."""
-    pairs, duals = _likely_pairs(problem, a, b), None
+    n, pairs, basis = len(a), _likely_pairs(problem, len(b)), _Basis.empty(len(a), len(b))
+    plant_on_arcs(n, *_nodes(pairs, n, len(b)), np.concatenate([a, b]), basis.parent, basis.flow)
+    pairs = _distinct(pairs, basis.pairs())
     while True:
-        i, j = np.divmod(pairs, len(b))
-        prices = sparse.coo_matrix((_prices(problem, _costs(problem, i, j)), (i, j)), (len(a), len(b)))
-        solution = _simplex(a, b, prices, duals, max_iter)
-        if not solution.optimal:
-            return solution
-        used = np.abs(_costs(problem, solution.plan.row, solution.plan.col)) / problem.scale
-        slack = _SLACK * (np.median(used[used > 0]) if used.any() else 1)
-        grown, duals = _distinct(pairs, _cheaper_pairs(problem, *solution.duals, min(slack, _SLACK))), solution.duals
+        basis, optimal = _simplex(basis, _prices(problem, _costs(problem, *np.divmod(pairs, len(b)))), pairs, max_iter)
+        if not optimal:
+            return basis, False
+        used = np.abs(_costs(problem, *np.divmod(basis.pairs()[basis.flow > _NO_MASS], len(b)))) / problem.scale
+        slack = _SLACK * min(np.median(used[used > 0]) if used.any() else 1, 1)
+        grown = _distinct(pairs, _cheaper_pairs(problem, basis.potential[:n], -basis.potential[n:], slack))
         if len(grown) == len(pairs):
-            return solution
+            return basis, True
         pairs = grown
 
 
-def _simplex(a: Array, b: Array, prices: Any, duals: Any, max_iter: int) -> _Solution:
-    """The simplex rounds relative to the dearest pair. If the plan is far cheaper, cap the prices and solve again."""
-    solution, values = _pivot(a, b, prices, duals, max_iter), prices.data if sparse.issparse(prices) else prices
-    if not solution.optimal or not 0 < (cap := 1e3 * _dearest(prices, solution)) < 1e-3 * values.max():
-        return solution
-    capped = np.minimum(values / cap, 1)
-    capped = sparse.coo_matrix((capped, (prices.row, prices.col)), prices.shape) if sparse.issparse(prices) else capped
-    plan, (u, v), optimal = finer = _pivot(a, b, capped, None, max_iter)
-    return _Solution(plan, (u * cap, v * cap), optimal) if optimal and _dearest(capped, finer) < 1 else solution
+def _simplex(basis: _Basis, prices: Array, pairs: Array | None, max_iter: int) -> tuple[_Basis, bool]:
+    """The best tree under a matrix of prices, or under those of some sorted pairs, and whether it was reached.
+
+    The simplex rounds relative to the dearest pair. If the plan is far cheaper, cap the prices and go on.
+    """
+
+    def own(tree: _Basis, values: Array) -> Array:
+        return values.ravel()[tree.pairs() if pairs is None else np.searchsorted(pairs, tree.pairs())]
+
+    def dearest(tree: _Basis) -> float:
+        return float(np.abs(own(tree, prices)[tree.flow > _NO_MASS]).max())
+
+    def solved(tree: _Basis, values: Array) -> bool:
+        n, parent, flow, potential = tree
+        if pairs is None:
+            return improve(values, parent, flow, potential, int(max_iter))
+        mixed = np.random.default_rng(0).permutation(len(pairs))  # so that a block of arcs spans many rows
+        arcs = (*_nodes(pairs[mixed], n, len(parent) - n), values[mixed])
+        return improve_on_arcs(n, arcs, parent, flow, own(tree, values), potential, int(max_iter))
+
+    optimal = solved(basis, prices)
+    if optimal and 0 < (cap := 1e3 * dearest(basis)) < 1e-3 * prices.max():
+        finer = basis.copy()
+        if solved(finer, np.minimum(prices, cap)) and dearest(finer) < cap:
+            return finer, True
+    return basis, optimal
 
 
-def _dearest(prices: Any, solution: _Solution) -> float:
-    plan, lookup = solution.plan, prices.tocsr() if sparse.issparse(prices) else prices
-    return float(np.abs(lookup[plan.row[plan.data > 1e-14], plan.col[plan.data > 1e-14]]).max())
-
-
-def _pivot(a: Array, b: Array, prices: Any, duals: Any, max_iter: int) -> _Solution:
-    from ot.lp import emd  # imports torch and jax wherever they are installed
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # the caller reports the outcome
-        plan, log = emd(a, b, prices, numItermax=max_iter, log=True, potentials_init=duals)
-    return _Solution(sparse.coo_matrix(plan), (log["u"], log["v"]), log["result_code"] == 1)
+def _nodes(pairs: Array, n: int, width: int) -> tuple[Array, Array]:
+    return (pairs // width).astype(np.uint32), (pairs % width + n).astype(np.uint32)
 
 
 def _costs(problem: Problem, i: Array, j: Array) -> Array:
@@ -110,7 +137,7 @@ def _costs(problem: Problem, i: Array, j: Array) -> Array:
 
 
 def _prices(problem: Problem, costs: Array) -> Array:
-    """Costs as the simplex needs them: finite and, since its tolerances are absolute, of order 1."""
+    """Costs as the simplex needs them: finite, and of order 1."""
     costs /= problem.scale
     if (forbidden := costs == np.inf).any():  # dearer than rerouting along allowed pairs
         costs[forbidden] = 2 * (np.abs(costs[~forbidden]).max(initial=0) + 1) * min(*problem.cost.shape, 1000) + 1
@@ -122,20 +149,14 @@ def _distinct(*keys: Array) -> Array:
     return ordered[np.diff(ordered, prepend=-1) > 0]
 
 
-def _likely_pairs(problem: Problem, a: Array, b: Array) -> Array:
-    """The heavy pairs of a sharp entropic plan, and enough others to make the problem feasible."""
-    (n, m), width = problem.cost.shape, len(b)
+def _likely_pairs(problem: Problem, width: int) -> Array:
+    """The heavy pairs of a sharp entropic plan, heaviest first, and then those of the spare row and column."""
+    n, m = problem.cost.shape
     sketch = sinkhorn(replace(problem, epsilon=0.003 * problem.scale), tol=0.02, max_iter=40)
     forward, backward = (plan.to_sparse(_FIRST_PARTNERS).tocoo() for plan in (sketch, sketch.T))
-    # Filling the columns in turn from the rows in turn; a spare column goes first, to avoid the spare row.
-    turn = np.roll(np.arange(width), width - m)
-    row_ends, column_ends = np.cumsum(a)[:-1], np.cumsum(b[turn])[:-1]
-    is_row = np.argsort(np.concatenate([row_ends, column_ends]), kind="stable") < len(row_ends)
-    staircase = np.cumsum(np.append(False, is_row)), turn[np.cumsum(np.append(False, ~is_row))]
-    listed = [(forward.row, forward.col), (backward.col, backward.row), staircase]
-    if problem.mass is not None:
-        listed += [(np.arange(n), m), (n, np.arange(m))]
-    return _distinct(*(np.asarray(i, np.int64) * width + j for i, j in listed))
+    rows, columns = np.append(forward.row, backward.col).astype(np.int64), np.append(forward.col, backward.row)
+    heavy = (rows * width + columns)[np.argsort(-np.append(forward.data, backward.data), kind="stable")]
+    return heavy if width == m else np.concatenate([heavy, np.arange(n) * width + m, n * width + np.arange(m)])
 
 
 def _cheaper_pairs(problem: Problem, u: Array, v: Array, slack: float) -> Array:
