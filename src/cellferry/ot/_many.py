@@ -1,6 +1,6 @@
 """Exact transport between many pairs of weighted clouds, with no Python in the loop."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Self
@@ -45,9 +45,25 @@ class Clouds:
         """Points in each cloud."""
         return np.diff(self.bounds)
 
+    @property
+    def means(self) -> Array:
+        """Clouds × dimensions, weights aside."""
+        return np.add.reduceat(self.points, self.bounds[:-1]) / self.sizes[:, None]
+
     def take(self, chosen: Array) -> Self:
         """Some of the clouds."""
         return self.of([self[k] for k in chosen], [self.weights_of(k) for k in chosen])
+
+    def at(self, points: Array) -> Self:
+        """The same clouds, with their points in other places."""
+        return replace(self, points=points)
+
+    def thinned(self, most: int | None) -> Self:
+        """At most so many points of each cloud, evenly spaced in its order."""
+        if most is None or most >= self.sizes.max():
+            return self
+        kept = [(2 * np.arange(min(n, most)) + 1) * n // (2 * min(n, most)) for n in self.sizes]
+        return self.of([self[k][i] for k, i in enumerate(kept)], [self.weights_of(k)[i] for k, i in enumerate(kept)])
 
     def tasks(self, pairs: Array, scale: int = 1) -> list[slice]:
         """Runs of these pairs of clouds that are each worth `scale` calls."""
@@ -57,9 +73,10 @@ class Clouds:
 
 def exact_costs(clouds: Clouds, pairs: Array, *, root: bool) -> Array:
     """The cost of each pair's plan per unit of mass, under the squared Euclidean distance or its `root`."""
+    points = np.asfortranarray(clouds.points)  # as `solve` reads them
 
     def solved(task: slice) -> Array:
-        return Plans(clouds, pairs[task]).solve(clouds.points, root=root)
+        return Plans(clouds, pairs[task]).solve(points, root=root)
 
     return np.concatenate([np.empty(0), *run_all(solved, clouds.tasks(pairs))])
 
@@ -85,10 +102,10 @@ class Plans:
         self._warm = True
         return costs
 
-    def gradient(self, points: Array, factors: Array, *, root: bool) -> Array:
-        """Of `factors` @ `solve(points)` by the points. An optimal plan can be held fixed (Danskin's theorem)."""
+    def gradient(self, points: Array, factors: Array) -> Array:
+        """Of `factors` @ `solve(points, root=True)`, just solved. The plans can be held fixed (Danskin's theorem)."""
         points, out = for_numba(points, float), np.zeros(points.shape)
-        _pull(points, self._clouds.bounds, self._pairs, self._starts, self._parent, self._flow, root, factors, out)
+        _pull(points, self._clouds.bounds, self._pairs, self._starts, self._parent, self._flow, factors, out)
         return out
 
 
@@ -162,7 +179,6 @@ def _pull(
     starts: Array,
     parents: Array,
     flows: Array,
-    root: bool,
     factors: Array,
     out: Array,
 ) -> None:
@@ -178,7 +194,7 @@ def _pull(
             i, j, squared = first + min(node, parent[node]), second + max(node, parent[node]) - n, 0.0
             for k in range(points.shape[1]):
                 squared += (points[i, k] - points[j, k]) ** 2
-            force = factors[p] * flow[node] / mass * (1 / np.sqrt(squared) if root and squared else 2.0)
+            force = factors[p] * flow[node] / mass / np.sqrt(squared) if squared else 0.0
             for k in range(points.shape[1]):
                 change = force * (points[i, k] - points[j, k])
                 out[i, k] += change

@@ -1,0 +1,145 @@
+"""A ground metric learned from the labels of samples."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+
+from .._anndata.cells import Cells, Data, Keys, as_keys
+from .._anndata.expression import in_memory
+from .._anndata.results import Slots, require_writable, write
+from .._anndata.samples import Samples
+from .._anndata.space import Representation, Space
+from ..ot._devices import require_device
+from ..ot._types import Array, Device
+from ..steps._patients.distances import SampleDistance
+from ..steps._patients.learning import MetricLearner, Penalty
+from ._base import _storable
+
+_TOOL = "GroundMetric"
+
+
+@dataclass(kw_only=True)
+class GroundMetric:
+    """Learns distances between cells that tell classes of samples apart, as `cellferry.tl.learn_ground_metric` does.
+
+    >>> model = GroundMetric(rank=2).fit(cohort, "sample", "disease")
+    >>> model.distances({"cohort": cohort, "new": new}, "sample")
+    """
+
+    default_key: ClassVar[str] = "ggml"
+
+    rank: int = MetricLearner.rank
+    margin: float = MetricLearner.margin
+    penalty: Penalty = MetricLearner.penalty
+    strength: float = MetricLearner.strength
+    learning_rate: float = MetricLearner.learning_rate
+    max_iter: int = MetricLearner.max_iter
+    max_cells: int | None = MetricLearner.max_cells
+    use_rep: str | None = None
+    layer: str | None = None
+    mask_var: str | Array | None = None
+    n_pcs: int | None = None
+    key_added: str | None = None
+    device: Device = "cpu"
+    record_: dict[str, Any] | None = field(default=None, init=False, repr=False, compare=False)
+    """After `fit` or `load`, what uns holds."""
+
+    @property
+    def learner(self) -> MetricLearner:
+        """The step that learns, on arrays."""
+        require_device(self.device)
+        return MetricLearner(**{option.name: getattr(self, option.name) for option in fields(MetricLearner)})
+
+    @property
+    def representation(self) -> Representation:
+        """Where the coordinates are read."""
+        return Representation(self.use_rep, self.layer, self.mask_var, self.n_pcs)
+
+    def fit(self, adata: Data, sample_key: Keys, label_key: str) -> Self:
+        """Learn from the labelled samples, and write every cell's place in the learned space."""
+        cells, learner = Cells.of(adata), self.learner
+        slots, samples = self._slots(cells), Samples.of(cells, sample_key)
+        labels, classes = samples.classes(label_key)
+        space, points = self.representation.fit(cells, np.zeros(len(cells), int))
+        clouds, labels = samples.clouds(points).take(np.flatnonzero(labels >= 0)), labels[labels >= 0]
+        learned = learner.fit(clouds, labels)
+        means = clouds.means @ learned.projection
+        given = {option.name: getattr(self, option.name) for option in fields(self) if option.init}
+        params = {name: _storable(value) for name, value in given.items() if value is not None}
+        record = learned._asdict() | {
+            "params": params | {"sample_key": np.array(as_keys(sample_key), object), "label_key": label_key},
+            "space": space.to_uns(),
+            "classes": np.array(classes, object),
+            "class_means": np.array([means[labels == code].mean(0) for code in range(len(classes))]),
+            **_loadings(cells, space),
+        }
+        write(cells, slots, _TOOL, record, obsm={slots.points: _projected(points, record)})
+        self.record_ = record
+        return self
+
+    @classmethod
+    def load(cls, adata: Data, key: str = default_key) -> Self:
+        """The model that an earlier fit stored."""
+        record = Slots.of(key).record(Cells.of(adata).parts[0])
+        if record["tool"] != _TOOL:
+            raise ValueError(f"The result {key!r} is of {record['tool']}, not a ground metric.")
+        names = {option.name for option in fields(MetricLearner)} | {"use_rep", "n_pcs"}
+        options = {"max_cells": None} | {name: value for name, value in record["params"].items() if name in names}
+        model = cls(**options, key_added=key)
+        model.record_ = record
+        return model
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """`record_`, or an error if there is none yet."""
+        if self.record_ is None:
+            raise ValueError("This GroundMetric is not fitted. Call fit or load first.")
+        return self.record_
+
+    def transform(self, adata: Data, *, layer: str | None = None) -> None:
+        """Write the places of new cells. They need neither labels nor samples."""
+        cells = Cells.of(adata)
+        slots = self._slots(cells)
+        write(cells, slots, _TOOL, self.record, obsm={slots.points: self._place(cells, layer)})
+
+    def distances(self, adata: Data, sample_key: Keys = None, *, layer: str | None = None) -> pd.DataFrame:
+        """The exact distances under this metric between all samples, seen or not. Nothing is written."""
+        samples = Samples.of(Cells.of(adata), sample_key)
+        matrix = SampleDistance(device=self.device).matrix(samples.clouds(self._place(samples.cells, layer)))
+        return pd.DataFrame(matrix, samples.names, samples.names)
+
+    def _slots(self, cells: Cells) -> Slots:
+        slots = Slots.of(self.default_key if self.key_added is None else self.key_added)
+        require_writable(cells, slots, _TOOL)
+        if self.use_rep == slots.points:
+            raise ValueError(f"The result {slots.name!r} would overwrite its own input. Pass another key_added.")
+        return slots
+
+    def _place(self, cells: Cells, layer: str | None) -> Array:
+        space = Space.from_uns(self.record["space"])
+        points = space.place(cells, layer)
+        for part in cells.parts:
+            if "loadings" in self.record and (own := _loadings(Cells.of(part), space)):
+                _, old, new = np.intersect1d(self.record["genes"], own["genes"], return_indices=True)
+                if not np.allclose(self.record["loadings"][old], own["loadings"][new], atol=1e-4):
+                    raise ValueError(
+                        "The new cells' X_pca comes from a PCA of their own, in which the metric means nothing. "
+                        "Project them on the training PCs, or learn the metric without use_rep, which stores its PCA."
+                    )
+        return _projected(points, self.record)
+
+
+def _projected(points: Array, record: dict[str, Any]) -> Array:
+    return (points @ record["projection"]).astype(points.dtype)
+
+
+def _loadings(cells: Cells, space: Space) -> dict[str, Array]:
+    """The genes behind scanpy's PCs. They are kept with the metric, since a later PCA would replace them."""
+    part = cells.parts[0]
+    if space.use_rep != "X_pca" or "PCs" not in part.varm or part.varm["PCs"].shape[1] < space.n_dims:
+        return {}
+    loadings = in_memory(part.varm["PCs"])[:, : space.n_dims]
+    used = np.nan_to_num(loadings).any(1)
+    return {"genes": part.var_names[used].to_numpy(object), "loadings": loadings[used]}

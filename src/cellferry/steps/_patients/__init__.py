@@ -1,0 +1,1 @@
+"""Samples as clouds of cells: their distances, a metric that separates their classes, and its evaluation."""
