@@ -35,7 +35,7 @@ def counts(seed=0):
 
 def test_what_is_written(toy):
     before = state_of(toy)
-    result = learn_ground_metric(toy, *KEYS, rank=2, max_iter=7, copy=True)
+    result = learn_ground_metric(toy, *KEYS, rank=2, max_iter=7, min_gain=0, copy=True)
     record = result.uns["ggml"]
     assert state_of(toy) == before
     assert record["projection"].shape == (4, 2)

@@ -36,6 +36,7 @@ class GroundMetric:
     strength: float = MetricLearner.strength
     learning_rate: float = MetricLearner.learning_rate
     max_iter: int = MetricLearner.max_iter
+    min_gain: float = MetricLearner.min_gain
     max_cells: int | None = MetricLearner.max_cells
     use_rep: str | None = None
     layer: str | None = None

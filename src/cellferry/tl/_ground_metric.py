@@ -22,6 +22,7 @@ def learn_ground_metric(
     strength: float = GroundMetric.strength,
     learning_rate: float = GroundMetric.learning_rate,
     max_iter: int = GroundMetric.max_iter,
+    min_gain: float = GroundMetric.min_gain,
     max_cells: int | None = GroundMetric.max_cells,
     use_rep: str | None = None,
     layer: str | None = None,
@@ -52,7 +53,10 @@ def learn_ground_metric(
         The norm of the projection that is added to the loss, and its value at the start. "frobenius" shrinks the
         whole, "l1" drops input dimensions, and "nuclear" drops learned ones.
     learning_rate, max_iter
-        The size and number of the gradient steps. Few small steps guard against overfitting.
+        The size of the gradient steps, and the limit on their number.
+    min_gain
+        Stop once a step gains less than this share of what the best step gained. 0 takes all `max_iter` steps,
+        which fits the training samples better, and new ones usually worse.
     max_cells
         The steps see at most this many cells of each sample; None takes all. No sample is dropped.
     use_rep, layer, mask_var, n_pcs

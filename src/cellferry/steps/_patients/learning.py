@@ -38,8 +38,9 @@ class MetricLearner:
     margin: float = 0.5
     penalty: Penalty = "frobenius"
     strength: float = 0.01
-    learning_rate: float = 0.2
-    max_iter: int = 20
+    learning_rate: float = 0.15
+    max_iter: int = 30
+    min_gain: float = 0.5
     max_cells: int | None = 200
 
     def __post_init__(self) -> None:
@@ -50,6 +51,8 @@ class MetricLearner:
         require_positive(self.learning_rate, "learning_rate")
         if not (self.strength >= 0 and np.isfinite(self.strength + self.margin + self.learning_rate)):
             raise ValueError("strength, margin and learning_rate must be finite, and strength not negative.")
+        if not 0 <= self.min_gain < 1:
+            raise ValueError(f"min_gain must be at least 0 and below 1, not {self.min_gain}.")
         if self.max_cells is not None:
             require_count(self.max_cells, "max_cells")
 
@@ -69,7 +72,10 @@ class MetricLearner:
         return Learned(axes * safe_inverse(scales)[:, None], scales, *np.transpose(curve))
 
     def _descend(self, loss: TripletLoss, start: Array) -> tuple[Array, list[tuple[float, float]]]:
-        """Proximal gradient steps of a fixed size: the metric goes far only where the samples agree on the way."""
+        """Proximal gradient steps of a fixed size, stopped early.
+
+        A difference that the start missed pays step after step. Fitting the samples' noise pays less each time.
+        """
         distances = loss.distances(start)
         unit = distances.mean() or 1.0
         best = start / unit
@@ -85,6 +91,9 @@ class MetricLearner:
             else:
                 step /= 2
                 curve.append(curve[-1])
+            gains = -np.diff(np.sum(curve, axis=1))
+            if gains[-1] < self.min_gain * gains.max():
+                break
         return best, curve
 
     def _norm(self, projection: Array) -> float:
