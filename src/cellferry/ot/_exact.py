@@ -13,7 +13,7 @@ from ._sinkhorn import sinkhorn
 from ._threads import for_numba, serial_blas
 from ._types import Array
 
-_ALL_PAIRS_UP_TO = 2**21
+_ALL_PAIRS_UP_TO = 2**20
 _FIRST_PARTNERS, _NEW_PARTNERS = 12, 4
 _NO_MASS = 1e-14
 _SLACK = 1e-9  # of the plan's typical cost, which a few huge costs cannot inflate

@@ -73,12 +73,13 @@ class Clouds:
 
 def exact_costs(clouds: Clouds, pairs: Array, *, root: bool) -> Array:
     """The cost of each pair's plan per unit of mass, under the squared Euclidean distance or its `root`."""
-    points = np.asfortranarray(clouds.points)  # as `solve` reads them
+    unit = np.abs(clouds.points).max() or 1.0  # so that no square overflows
+    points = np.divide(clouds.points, unit, order="F")  # as `solve` reads them
 
     def solved(task: slice) -> Array:
         return Plans(clouds, pairs[task]).solve(points, root=root)
 
-    return np.concatenate([np.empty(0), *run_all(solved, clouds.tasks(pairs))])
+    return np.concatenate([np.empty(0), *run_all(solved, clouds.tasks(pairs))]) * unit ** (2 - root)
 
 
 class Plans:

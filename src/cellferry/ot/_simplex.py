@@ -1,5 +1,7 @@
 """The network simplex for transport, on a matrix of finite costs or on listed arcs. `_tree` describes the arrays."""
 
+from typing import Any
+
 import numpy as np
 
 from ._tree import compiled, inlined, list_in_preorder, pivot, refresh, ship, unsigned
@@ -13,7 +15,7 @@ _COARSEST = 100
 
 
 @inlined
-def _tagged(gain: float, place: int) -> int:
+def _tagged(gain: float, place: Any) -> Any:
     """Positive floats sort as their bits do. With the place in the last bits, one vectorised max finds both."""
     return np.float64(gain).view(np.int64) & ~_INDEX_BITS | place
 

@@ -113,7 +113,7 @@ def pivot(
         node = parent[node]
 
     # The path from `inner` to `top` turns upside down. Each node on it brings what is left of its subtree.
-    node, above, taken = inner, outer, 0
+    node, above, taken = inner, outer, np.int64(0)
     hole = np.int64(index[_PLACE, inner])
     while True:
         place, size, filled = np.int64(index[_PLACE, node]), np.int64(index[_SIZE, node]), np.uint64(taken)

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from .._anndata.cells import Cells, Data, Keys, as_keys
-from .._anndata.expression import in_memory
 from .._anndata.results import Slots, require_writable, write
 from .._anndata.samples import Samples
+from .._anndata.source import in_memory
 from .._anndata.space import Representation, Space
 from ..ot._devices import require_device
 from ..ot._types import Array, Device
@@ -87,8 +87,8 @@ class GroundMetric:
         if record["tool"] != _TOOL:
             raise ValueError(f"The result {key!r} is of {record['tool']}, not a ground metric.")
         names = {option.name for option in fields(MetricLearner)} | {"use_rep", "n_pcs"}
-        options = {"max_cells": None} | {name: value for name, value in record["params"].items() if name in names}
-        model = cls(**options, key_added=key)
+        params = {"max_cells": None} | record["params"]  # None is not stored
+        model = cls(**{name: value for name, value in params.items() if name in names}, key_added=key)
         model.record_ = record
         return model
 

@@ -1,6 +1,7 @@
 """Distances between samples, as a scanpy-style function."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -87,7 +88,7 @@ def sample_distances(
                     f"As a projection, metric must have a row for each of the {points.shape[1]} dimensions."
                 )
             metric, points = "euclidean", points @ projection
-    distance = SampleDistance(method, metric, epsilon, n_hubs, rng, device)
+    distance = SampleDistance(method, cast("Metric | CostFunction", metric), epsilon, n_hubs, rng, device)
     if types is None:
         clouds = in_canonical_order(samples.clouds(points)).thinned(max_cells)
     else:

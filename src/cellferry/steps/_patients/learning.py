@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 
 from ..._log import progress
+from ..._settings import settings
 from ...ot._checks import require_choice, require_count, require_positive
 from ...ot._coupling import safe_inverse
 from ...ot._many import Clouds
@@ -48,9 +49,10 @@ class MetricLearner:
         require_choice(self.penalty, get_args(Penalty), "penalty")
         require_count(self.max_iter, "max_iter", 0)
         require_positive(self.margin, "margin")
-        require_positive(self.learning_rate, "learning_rate")
-        if not (self.strength >= 0 and np.isfinite(self.strength + self.margin + self.learning_rate)):
-            raise ValueError("strength, margin and learning_rate must be finite, and strength not negative.")
+        if not 0 < self.learning_rate <= 100:
+            raise ValueError(f"learning_rate must be above 0 and at most 100, not {self.learning_rate}.")
+        if not (self.strength >= 0 and np.isfinite(self.strength + self.margin)):
+            raise ValueError("strength and margin must be finite, and strength not negative.")
         if not 0 <= self.min_gain < 1:
             raise ValueError(f"min_gain must be at least 0 and below 1, not {self.min_gain}.")
         if self.max_cells is not None:
@@ -58,6 +60,9 @@ class MetricLearner:
 
     def fit(self, clouds: Clouds, labels: Array) -> Learned:
         """Learn from samples and their classes."""
+        depth = clouds.points.shape[1]
+        needed = 8.0 * depth**2 * (2 * len(np.unique(labels)) + 6)
+        settings.require_memory(needed, f"A metric on {depth} dimensions", "Leave use_rep out to use PCs")
         with serial_blas():
             clouds, scales = standardized(clouds)
             if not scales.any():
