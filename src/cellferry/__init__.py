@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .pipelines import (
         CustomCorrection,
         EmbedMNN,
+        GroundMetric,
         MNNCorrection,
         ResponsePrediction,
         SliceAlignment,
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CustomCorrection",
     "EmbedMNN",
+    "GroundMetric",
     "MNNCorrection",
     "MemoryBudgetError",
     "ResponsePrediction",

@@ -6,6 +6,7 @@
 """
 
 from ._batches import cell_lines, kang, pbmc
+from ._ggml_toy import ggml_toy
 from ._modalities import snare_atac, snare_rna
 from ._patients import kidney, melanoma
 from ._space import breast_slices, drosophila_embryo
@@ -15,6 +16,7 @@ __all__ = [
     "breast_slices",
     "cell_lines",
     "drosophila_embryo",
+    "ggml_toy",
     "guo_embryo",
     "kang",
     "kidney",

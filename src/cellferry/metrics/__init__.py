@@ -3,6 +3,7 @@
 from ._before_after import before_after
 from ._coupling_table import coupling_table
 from ._foscttm import foscttm
+from ._held_out import HeldOut, held_out_patients
 from ._held_out_genes import held_out_genes
 from ._held_out_response import held_out_response
 from ._held_out_time import held_out_time
@@ -12,12 +13,14 @@ from ._neighbors_kept import neighbors_kept
 from ._two_sample import energy_distance, mmd
 
 __all__ = [
+    "HeldOut",
     "batch_lisi",
     "before_after",
     "coupling_table",
     "energy_distance",
     "foscttm",
     "held_out_genes",
+    "held_out_patients",
     "held_out_response",
     "held_out_time",
     "label_lisi",
