@@ -21,6 +21,7 @@ _FAR = 2.5  # in spacings of neighbours
 _WILD = 3  # in ranges of the widest feature
 _AGREEMENT_GENES = 10, 100
 _CROWD = 0.5  # the squared radius within which points crowd each other, as a share of the total variance
+_CROWD_SAMPLE = 300
 _CONSTANT = 1e-6  # a spread of this share of the values is rounding
 _SHRINK = 0.5  # what the context cannot predict is noise in part, and in part what this gene alone knows
 _QUIETEST, _LEAST_VARIANCE = 0.02, 0.05  # shares of a feature's variance
@@ -146,9 +147,8 @@ class Comparison:
 def _evening(values: Array) -> Array:
     """Weights under which every kind counts alike, however common it is."""
     points = standard(values)
-    crowds = np.exp(-cdist(points, points[:: 1 + len(points) // 300], "sqeuclidean") / (_CROWD * points.shape[1])).mean(
-        1
-    )
+    distances = cdist(points, points[:: 1 + len(points) // _CROWD_SAMPLE], "sqeuclidean")
+    crowds = np.exp(-distances / (_CROWD * points.shape[1])).mean(1)
     return 1 / np.maximum(crowds, 0.1 * crowds.mean())
 
 

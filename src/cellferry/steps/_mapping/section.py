@@ -24,6 +24,7 @@ _ROUGH = 0.02, 30
 _SETTLED, _MOST_ROUNDS = 0.01, 60
 _STABLE_RHO = 0.1
 _MIXED, _CLEARLY, _FEWEST_TO_JUDGE = 2.2, 0.97, 5
+_USUAL_SHIFT = 0.5  # in radii of the cells: assays differ by up to this much
 _SEARCH_FROM = 0.1  # the alpha from which the shapes can hold a plan in a wrong orientation
 _ELSEWHERE = 0.3  # the mean move, in radii of the section, that makes a plan another one
 OPEN_BELOW = 0.1
@@ -100,15 +101,30 @@ def _in_best_units(sample: Section) -> Fit:
     focus = min(sum(as_rhos(sample.rho)) / (2 * _STABLE_RHO), 1)
     plain, evened = given.guesses()
     best = _settle(sample, plain, focus)
-    remoteness = best.comparison.remoteness(sample.device)
-    # Units that are free to move can fit a tissue of one or two types to the wrong ones, so the given ones compete.
-    for start, power in ((evened, focus), (given, 0)) if len(given.gains) >= _FEWEST_TO_JUDGE else ():
-        if remoteness < _MIXED:
-            break
-        fit = _settle(sample, start, power)
-        if (other := fit.comparison.remoteness(sample.device)) < _CLEARLY * remoteness and fit.convergence.converged:
-            best, remoteness = fit, other
+    remoteness, shift = best.comparison.remoteness(sample.device), _shift(best)
+    if len(given.gains) < _FEWEST_TO_JUDGE or (remoteness < _MIXED and shift < _USUAL_SHIFT):
+        return best
+    # Units that are free to move can fit a tissue of one or two types to the wrong ones as closely as to the right
+    # ones. So the given units compete, and a fit pays for how far it moves them.
+    rivals = [_settle(sample, evened, focus), kept := _settle(sample, given, 0)]
+    if shift >= _USUAL_SHIFT:
+        rivals.append(_settle(sample, given, focus, kept.plan))
+    price = remoteness * (_USUAL_SHIFT + shift)
+    for fit in rivals:
+        other = fit.comparison.remoteness(sample.device) * (_USUAL_SHIFT + _shift(fit))
+        if other < _CLEARLY * price and fit.convergence.converged:
+            best, price = fit, other
     return best
+
+
+def _shift(fit: Fit) -> float:
+    """How far the spots' mean, in the given units, is from that of their cells, in radii of the cells.
+
+    Beyond one radius the given units say nothing, as when the tissue was scaled.
+    """
+    sides = fit.comparison.cells.values, fit.comparison.spots.values
+    own, other = (np.average(side, 0, masses) for side, masses in zip(sides, fit.plan.marginals, strict=True))
+    return min(float(np.linalg.norm(own - other) / np.sqrt(sides[0].var(0).sum())), 1)
 
 
 def _settle(section: Section, comparison: Comparison, focus: float, start: Coupling | None = None) -> Fit:
