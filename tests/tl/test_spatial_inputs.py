@@ -105,6 +105,21 @@ def test_constant_genes_empty_rows_and_repeated_points():
     assert error(cells[30:]) < 0.25
 
 
+def test_a_stray_spot_sets_neither_the_shape_nor_the_size():
+    cells, tissue, _ = gradients(n=200, m=150, shared=3)
+    clean = error(cf.tl.spatial_map(cells, tissue, copy=True)[0])
+    tissue.obsm["spatial"][0] = 1e3
+    cf.tl.spatial_map(cells, tissue)
+    near = cells.obsm["X_spatial"][:, 0] < 3
+    assert near.mean() > 0.98
+    assert error(cells[near]) < 1.1 * clean
+
+
+def test_genes_to_impute_may_come_from_any_iterable():
+    mapped(*(both := pair()))
+    assert list(cf.tl.impute_genes(*both, iter(["Gene30", "Gene2"])).var_names) == ["Gene30", "Gene2"]
+
+
 def test_a_given_representation_and_another_key():
     cells, tissue = pair()
     cells.obsm["X_latent"] = cells.obsm["truth"]
@@ -135,6 +150,7 @@ WRONG = {
     "non-negative": lambda c, t: put(t, obs=t.obs.assign(d=-1)) or {"density_key": "d"},
     "tissue lacks the genes 'Gene30'": lambda c, t: {"genes": ["Gene1", "Gene30"]},
     "between 0 and 1": lambda c, t: {"alpha": 2},
+    "not from a mapping": lambda c, t: put(c, obsm={"X_spatial": c.obsm["truth"]}),
     "must be another name": lambda c, t: {"key_added": "spatial"},
 }
 

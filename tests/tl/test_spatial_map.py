@@ -105,6 +105,33 @@ def test_shares_of_the_types_may_differ(sizes, shift):
     assert ((cells.obs["mapping_status"] == "absent") != cells.obs["type"].isin(tissue.obs["type"])).mean() > 0.98
 
 
+@pytest.mark.filterwarnings("ignore:The shared genes")
+@pytest.mark.parametrize("seed", range(4))
+def test_a_tissue_of_one_type_is_not_shifted_onto_a_commoner_one(seed):
+    cells, tissue = islands((60, 60, 200), (150, 0, 0), seed=seed)
+    tissue.X += np.random.default_rng(0).normal(0, 0.3, 20).astype(np.float32)
+    cf.tl.spatial_map(cells, tissue)
+    assert ((cells.obs["mapping_status"] != "absent") == (cells.obs["type"] == "t0")).mean() > 0.98
+
+
+@pytest.mark.parametrize("gain", [0.4, 1, 3])
+def test_a_centred_tissue_is_not_drawn_to_the_dimmest_type(gain):
+    cells, tissue = islands()
+    cells.X[cells.obs["type"] == "t0"] *= 0.3
+    tissue.X[tissue.obs["type"] == "t0"] *= 0.3
+    tissue.X = gain * (tissue.X - tissue.X.mean(0))
+    cf.tl.spatial_map(cells, tissue)
+    assert (cf.tl.spot_proportions(cells, tissue, "type").idxmax(axis=1) == tissue.obs["type"].astype(str)).all()
+
+
+def test_a_corrected_embedding_keeps_a_batch_of_cells_from_being_absent():
+    cells, tissue = islands((160, 160, 160), (70, 70, 0))
+    cells.obsm["X_corrected"] = cells.X.copy()
+    cells.X[::2] += np.random.default_rng(0).normal(0, 0.5, 60).astype(np.float32)
+    cf.tl.spatial_map(cells, tissue, use_rep="X_corrected")
+    assert ((cells.obs["mapping_status"] == "absent") == (cells.obs["type"] == "t2")).mean() > 0.98
+
+
 def test_names_that_do_not_mean_the_same_genes_warn():
     cells, tissue, _ = gradients(shared=30)
     tissue.X = np.roll(tissue.X, 7, axis=1)
@@ -121,8 +148,10 @@ def test_a_wild_cell_and_spot_leave_the_rest_alone():
     assert error(cells[1:]) < 1.1 * clean
 
 
-def test_a_type_in_two_places_is_put_in_one_and_reported():
+@pytest.mark.parametrize("stray", [0, 1e4])
+def test_a_type_in_two_places_is_put_in_one_and_reported(stray):
     cells, tissue = islands(in_tissue=(120, 60, 60))
+    tissue.obsm["spatial"][np.argmax(tissue.obs["type"] == "t1")] += stray
     tissue.obsm["spatial"][np.flatnonzero(tissue.obs["type"] == "t0")[::2], 0] += 9
     cf.tl.spatial_map(cells, tissue)
     twofold, status = (cells.obs["type"] == "t0").to_numpy(), cells.obs["mapping_status"]
@@ -130,7 +159,9 @@ def test_a_type_in_two_places_is_put_in_one_and_reported():
     assert (status[~twofold] == "placed").all()
     both = np.sort([cells.obsm[key][status == "two places", 0] for key in ("X_spatial", "mapping_alternative")], axis=0)
     np.testing.assert_allclose(both.T - [0, 9], 0, atol=0.7)
-    assert cells.obs["mapping_spread"][twofold].median() > 4 * cells.obs["mapping_spread"][~twofold].max()
+    assert (
+        cells.obs["mapping_spread"][twofold].median() > 4 * cells.obs["mapping_spread"][cells.obs["type"] == "t2"].max()
+    )
 
 
 @given(st.integers(0, 10**6), st.sampled_from([2, 3]), st.sampled_from([1e-4, 1, 1e6]))
@@ -177,7 +208,16 @@ def test_de_novo_recovers_the_layout_up_to_symmetry_and_says_so():
     with pytest.warns(UserWarning, match="orientation open"):
         cf.tl.spatial_map(cells, tissue)
     assert cells.uns["mapping"]["orientation_open"]
+    assert not cells.uns["mapping"]["layout_open"]
     assert np.abs(correlations(cells.obsm["X_spatial"], cells.obsm["truth"])).min() > 0.9
+
+
+@pytest.mark.parametrize("sizes", [(100,) * 4, (400,)], ids=["separate types", "noise"])
+def test_de_novo_says_when_the_cells_hold_no_layout(sizes):
+    cells, tissue = islands(sizes, sizes)
+    with pytest.warns(UserWarning, match="positions may be arbitrary"):
+        cf.tl.spatial_map(cells, tissue, alpha=1)
+    assert cells.uns["mapping"]["layout_open"]
 
 
 @pytest.mark.filterwarnings("ignore:Symmetry")

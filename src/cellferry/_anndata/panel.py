@@ -14,7 +14,7 @@ from .._log import info
 from .._settings import settings
 from ..ot._types import Array
 from ..steps._representation import dense, variable_genes
-from .cells import Cells, listed
+from .cells import Cells, as_keys, listed
 from .expression import _LARGEST_LOG, _PANEL_GENES, Expression, unique_genes
 from .source import _log_normalized
 
@@ -59,7 +59,7 @@ def paired_genes(cells: AnnData, tissue: AnnData) -> tuple[Array, Array]:
 
 def paired_among(cells: AnnData, tissue: AnnData, genes: Any) -> tuple[Array, Array]:
     """`paired_genes`, for only these genes of the cells."""
-    (own, other), wanted = paired_genes(cells, tissue), find_genes(cells, genes, "cells")
+    wanted, (own, other) = find_genes(cells, genes, "cells"), paired_genes(cells, tissue)
     if len(missing := np.setdiff1d(wanted, own)):
         raise KeyError(f"The tissue lacks the genes {listed(cells.var_names[missing])}.")
     kept = np.isin(own, wanted)
@@ -68,7 +68,7 @@ def paired_among(cells: AnnData, tissue: AnnData, genes: Any) -> tuple[Array, Ar
 
 def find_genes(adata: AnnData, genes: Any, role: str) -> Array:
     """The columns of the genes that a user names, in `var_names` or a column of `var`, in any case."""
-    wanted = pd.Index([genes] if isinstance(genes, str) else list(genes)).astype(str)
+    wanted = pd.Index(as_keys(genes)).astype(str)
     distinct = wanted.unique()
     columns: dict[str, int] = {}
     for _, names in _identifiers(adata):

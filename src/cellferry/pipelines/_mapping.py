@@ -17,6 +17,7 @@ from .._log import info, warn
 from ..ot import Convergence, SparseCoupling
 from ..ot._solve import Rho
 from ..ot._types import Device, Seed
+from ..steps._mapping.layout import Layout
 from ..steps._mapping.mapping import Mapper, SectionMap
 from ..steps._mapping.places import places
 from ..steps._mapping.section import OPEN_BELOW
@@ -63,6 +64,10 @@ class SpatialMapping:
         if self.use_rep == positions_key(slots):
             raise ValueError(f"The result {slots.name!r} would overwrite its own input. Pass another key_added.")
         require_writable(both, slots, TOOL)
+        # CELLxGENE keeps measured coordinates in X_spatial, and unlike an embedding they cannot be computed again.
+        positions = positions_key(slots)
+        if positions in cells.obsm and slots.name not in cells.uns and f"{slots.name}_alternative" not in cells.obsm:
+            raise ValueError(f"The cells' obsm[{positions!r}] is not from a mapping. Rename it, or pass key_added.")
         mapper, inputs = self._mapper(), self._inputs(cells, tissue)
         record: dict[str, Any] = {}
         if self.tune:
@@ -82,8 +87,8 @@ class SpatialMapping:
             },
             "layers": {side: name for side, name in zip(("cells", "tissue"), inputs.layers, strict=True) if name},
             "genes": cells.var_names[inputs.panel.columns].to_numpy(object),
-            "orientation_open": bool(record["sections"]["orientation_open"].any()),
         }
+        record |= {flag: bool(record["sections"][flag].any()) for flag in ("orientation_open", "layout_open")}
         spots_matched = np.empty(tissue.n_obs, np.float32)
         for one in maps:
             spots_matched[one.spots] = one.plan.spots_matched
@@ -162,6 +167,8 @@ def _report(maps: list[SectionMap], names: list[str]) -> pd.DataFrame:
             for name in ("alpha", "epsilon", "loss", "agreement", "rival_gap")
         }
         | {"orientation_open": [one.rival_gap < OPEN_BELOW for one in maps]}
+        | {name: [getattr(one.layout, name) for one in maps] for name in Layout._fields}
+        | {"layout_open": [one.layout.is_open for one in maps]}
         | {"converged": [one.convergence.converged and one.plan.coupling.converged for one in maps]}
     )
     for flags, message in (
@@ -171,7 +178,12 @@ def _report(maps: list[SectionMap], names: list[str]) -> pd.DataFrame:
             "Check that the names mean the same genes, and that the tissue holds several of the cells' types.",
         ),
         (
-            table["orientation_open"],
+            table["layout_open"],
+            "The cells do not vary smoothly enough to lay out {} by its shape: they fall into separate types, or "
+            "differ in more ways than it has axes. The positions may be arbitrary. Measure more genes in the tissue.",
+        ),
+        (
+            table["orientation_open"] & ~table["layout_open"],
             "Symmetry leaves the orientation open: the cells fit {} about as well mirrored or turned. "
             "A marker gene that varies along each axis would settle it.",
         ),

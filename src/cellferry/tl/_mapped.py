@@ -9,6 +9,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
+from .._anndata.cells import as_keys
 from .._anndata.coordinates import read_coordinates
 from .._anndata.expression import Expression
 from .._anndata.mapped import KEY, Mapped
@@ -53,14 +54,15 @@ def impute_genes(
     An AnnData of spots × genes, with the tissue's `obs`, coordinates and images, ready for spatial plots.
     """
     mapped = Mapped.of(cells, tissue, key)
-    columns = np.arange(cells.n_vars) if genes is None else find_genes(cells, genes, "cells")
+    names = [str(gene) for gene in as_keys(genes)]
+    columns = np.arange(cells.n_vars) if genes is None else find_genes(cells, names, "cells")
     settings.require_memory(4.0 * tissue.n_obs * len(columns), "The imputed expression", "Name fewer genes")
     expression = whole_expression(cells, mapped.layer("cells") if layer is None else layer).select(columns)
     spatial_key, var = mapped.record["params"]["spatial_key"], _frame(cells.var).iloc[columns]
     return AnnData(
         _means(mapped.shares("tissue", np.float32), expression),
         obs=_frame(tissue.obs),
-        var=var if genes is None else var.set_axis([genes] if isinstance(genes, str) else list(map(str, genes))),
+        var=var if genes is None else var.set_axis(names),
         obsm={spatial_key: read_coordinates(tissue, spatial_key)},
         uns={
             name: deepcopy(value) for name, value in tissue.uns.items() if name == "spatial" or name.endswith("_colors")

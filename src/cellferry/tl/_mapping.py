@@ -95,7 +95,8 @@ def spatial_map(
     `obsm["mapping_plan_terms"]`, `obsm["mapping_plan_entries"]`
         The plan, for `impute_genes`, `spot_proportions`, `map_labels` and `get.coupling`.
     `uns["mapping"]`
-        The parameters, the `genes` used, whether symmetry leaves the `orientation_open`, and a table of `sections`.
+        The parameters, the `genes` used, and a table of `sections`. For a de novo reconstruction, whether symmetry
+        leaves the `orientation_open`, and whether the cells leave the whole `layout_open`, so that it may have failed.
     """
     options = {name: value for name, value in locals().items() if name not in ("cells", "tissue", "copy")}
     if copy:

@@ -16,13 +16,16 @@ from ...ot._threads import serial_blas
 from ...ot._types import Array, Device, Seed
 from .._batches import canonical_order
 from .features import Denoised, agreement, as_features, tamed
+from .layout import Layout
 from .partners import SectionPlan, extend, pooling_of
+from .places import without_strays
 from .section import Section, best_fit
 
 _SAMPLE = 1500
 _STATE_DIMS, _GEODESIC_DIMS, _GUIDES = 10, 5, 3
 _RHO_RANGE = 0.1, 2
 _BYTES_PER_PAIR = 100
+_DE_NOVO = 1 / 3  # the alpha from which the genes only orient a layout: that of two markers
 
 
 class Tissue(NamedTuple):
@@ -43,6 +46,7 @@ class SectionMap(NamedTuple):
     loss: float
     agreement: float
     rival_gap: float
+    layout: Layout
     convergence: Convergence
 
 
@@ -50,6 +54,7 @@ class _Job(NamedTuple):
     section: Section
     spots: Array
     sampled: tuple[Array, Array]
+    sampled_states: Array
     pooling: sparse.csr_matrix
     n_partners: int
     agreement: float
@@ -107,11 +112,11 @@ class Mapper:
             density = np.ones(len(other)) if tissue.density is None else tissue.density
             for spots in tissue.sections:
                 spots = spots[np.lexsort((*other[spots, :3].T, *tissue.coordinates[spots].T))]
-                xy = tissue.coordinates[spots]
+                xy = without_strays(tissue.coordinates[spots])
                 section = Section(cells, Denoised.of_spots(other[spots], xy), geodesics, xy, density[spots], *options)
                 columns = np.sort(np.random.default_rng(seed).permutation(np.flatnonzero(density[spots]))[:_SAMPLE])
                 alike = agreement(shared[0][order[rows]], shared[1][spots[columns]])
-                jobs.append(_Job(section, spots, (rows, columns), pooling, self.n_partners, alike))
+                jobs.append(_Job(section, spots, (rows, columns), states[rows], pooling, self.n_partners, alike))
             maps = solve_each(_map_section, jobs, "Sections")
         return [_reordered(one, np.argsort(order)) for one in maps]
 
@@ -125,9 +130,13 @@ class Mapper:
 
 def _map_section(job: _Job) -> SectionMap:
     with serial_blas():
-        fit, gap = best_fit(job.section.take(*job.sampled))
+        sample = job.section.take(*job.sampled)
+        fit, gap = best_fit(sample)
+        layout = Layout()
+        if sample.alpha >= _DE_NOVO:
+            layout = Layout.of(job.sampled_states, fit.plan.barycenters(sample.coordinates))
         plan = extend(job.section, fit, job.sampled, job.pooling, job.n_partners)
-    return SectionMap(job.spots, plan, job.section.alpha, fit.epsilon, fit.loss, job.agreement, gap, fit.convergence)
+    return SectionMap(job.spots, plan, sample.alpha, fit.epsilon, fit.loss, job.agreement, gap, layout, fit.convergence)
 
 
 def _reordered(found: SectionMap, rows: Array) -> SectionMap:

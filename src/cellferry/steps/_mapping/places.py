@@ -13,6 +13,7 @@ _STEPS = 12
 _SOFTENING = 0.03  # of the cell's spread; without it a median would stick to single spots
 _LEAST_SHARE = 0.2
 _APART = 5.0  # in standard deviations within a place; the two halves of an even stripe are 3.5 apart
+_STRAY = 2  # times as far out as 99% of the spots
 _DISTANT = 0.5  # in radii of the section
 
 
@@ -26,9 +27,18 @@ class Places(NamedTuple):
     """The second place, or NaN."""
 
 
+def without_strays(coordinates: Array) -> Array:
+    """With stray spots drawn in to the section's edge, since a single one could set its size and its shape."""
+    offsets = coordinates - np.median(coordinates, axis=0)
+    distances = np.linalg.norm(offsets, axis=1, keepdims=True)
+    edge = np.quantile(distances, 0.99, method="lower") or distances.max()
+    return coordinates - offsets * np.where(distances > _STRAY * edge, 1 - edge / np.maximum(distances, edge), 0)
+
+
 def places(plan: sparse.csr_matrix, coordinates: Array) -> Places:
     """The geometric median of each row's spots or, where they form two distant groups, of the heavier one."""
-    centre, radius = coordinates.mean(0), np.sqrt(coordinates.var(0).sum()) or 1.0
+    body = without_strays(coordinates)
+    centre, radius = body.mean(0), np.sqrt(body.var(0).sum())
     points = np.zeros((len(coordinates), 3))
     points[:, : len(centre)] = (coordinates - centre) / radius
     starts, spots, masses = for_numba(plan.indptr, np.int64), for_numba(plan.indices, np.int32), plan.data
