@@ -39,6 +39,13 @@ def test_a_list_is_drawn_too(done):
     assert len(drawn(cf.pl.slices(parts, color="slice", show=False)[1, 1])) == done.n_obs
 
 
+def test_a_column_may_be_missing_from_some_slices(done):
+    parts = [done[done.obs["slice"] == name].copy() for name in ("$x^$", "_b")]
+    parts[0].obs["layer"] = "L1"
+    legend = cf.pl.slices(parts, color="layer", show=False)[1, 1].get_legend()
+    assert legend.get_texts()[0].get_text() == "L1"
+
+
 def test_scanpy_draws_the_results(done):
     ax = sc.pl.embedding(done, "spatial_aligned", color="slices_matched", show=False)
     np.testing.assert_array_equal(drawn(ax), np.sort(done.obsm["spatial_aligned"], axis=0))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from public_data import cached_or_skipped
 from tissues import error, expression, grid, scattered, section, series, turned
 
 import cellferry as cf
@@ -137,6 +138,74 @@ def test_slices_with_nothing_in_common_and_symmetric_ones_warn():
         part.X = expression(np.abs(grid(20) - 0.5))
     with pytest.warns(UserWarning, match="symmetric"):
         cf.tl.align_slices(pair)
+
+
+@pytest.mark.parametrize("gains", [1000, np.exp(np.random.default_rng(0).normal(0, 1.5, 20))], ids=["all", "each"])
+def test_a_stain_of_another_strength_keeps_the_pose_and_most_of_the_coupling(gains):
+    truth, plans = scattered(700, 1, 0.3), []
+    for factors in (1, gains):
+        pair = [section(scattered(700, 0)), section(truth, turned(truth, 80), 1)]
+        pair[1].X *= factors
+        cf.tl.align_slices(pair)
+        assert error(pair[1]) < 0.006
+        plans.append(cf.get.coupling(pair, "slices", 0, 1).to_dense())
+    assert np.minimum(*plans).sum() > 0.6
+
+
+def test_tissue_in_several_pieces_of_which_one_was_lost():
+    fixed, truth = (
+        np.concatenate([0.2 * scattered(300, seed + k) + corner for k, corner in enumerate(corners)])
+        for seed, corners in ((0, [(0, 0), (0.8, 0.1), (0.3, 0.9)]), (5, [(0, 0), (0.8, 0.1)]))
+    )
+    assert error(aligned(fixed, truth, turned(truth, 140))[0]) < 0.01
+
+
+def intermingled(strength, fineness):
+    """Each cell has one of twenty types at random. Only their odds vary across the tissue."""
+    rng, pair = np.random.default_rng(0), []
+    profiles = np.exp(rng.normal(0, 1, (20, 20)))
+    for seed, shift in enumerate((0, 0.2)):
+        truth = scattered(3000, 10 + seed, shift)
+        types = (strength * expression(fineness * truth) + rng.gumbel(size=(3000, 20))).argmax(1)
+        pair.append(section(truth, turned(truth, 130 * seed), seed))
+        pair[-1].X = rng.poisson(profiles[types])
+    return pair
+
+
+@pytest.mark.parametrize("fineness", [2, 8])
+def test_intermingled_cell_types_are_aligned_by_their_proportions(fineness):
+    assert error(cf.tl.align_slices(intermingled(3, fineness), copy=True)[1]) < 0.01
+
+
+def test_a_pose_that_is_found_but_loosely_held_warns():
+    with pytest.warns(UserWarning, match="'1' on '0'.*rough"):
+        row = cf.SliceAlignment().fit(intermingled(2.5, 0.4)).pairs_.iloc[0]
+    assert row["error"] > 0.1
+    assert row["doubtful"]
+
+
+@pytest.mark.parametrize("noise", [0.3, 1.0])
+def test_the_standard_error_has_the_size_of_the_true_one(noise):
+    stated, true = [], []
+    for seed in range(0, 12, 2):
+        pair = [section(scattered(400, seed + k, 0.2 * k), seed=seed + k, noise=noise) for k in range(2)]
+        stated.append(cf.SliceAlignment(rescale=False).fit(pair).pairs_["error"][0])
+        true.append(error(pair[1]) / np.sqrt(pair[1].obsm["truth"].var(0).sum()))
+    assert 0.7 < np.mean(stated) / np.mean(true) < 2.5
+
+
+def test_the_breast_slices_converge_and_agree_around_a_loop():
+    with cached_or_skipped():
+        adata = cf.datasets.breast_slices()
+    assert cf.SliceAlignment().fit(adata, "slice").pairs_["converged"].all()
+    adata.obsm["truth"] = adata.obsm["spatial_aligned"]
+    cf.tl.align_slices(adata, "slice", pairing="reference")
+    assert error(adata) < 0.7  # of a spot's pitch
+
+
+def test_bins_of_two_sizes_numbered_by_row_and_column_are_not_taken_for_one_array():
+    _, row = aligned(grid(30), grid(20), grid(20) * 19 / 29)
+    assert row["scale"] == pytest.approx(29 / 19, rel=0.03)
 
 
 def test_a_refinement_that_stops_short_names_the_pair():

@@ -9,6 +9,7 @@ from scipy import sparse
 from tissues import error, expression, grid, scattered, section, series, turned
 
 import cellferry as cf
+from cellferry.steps._slices.partners import Candidates
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -88,6 +89,29 @@ def test_stray_spots_repeated_positions_and_a_depth():
     assert np.isfinite(cf.tl.consensus_slice(pair).X).all()
 
 
+def test_one_extreme_spot_changes_little(done):
+    adata = series()
+    adata.X[3] *= 1e4
+    cf.tl.align_slices(adata, "slice")
+    assert error(adata) < 0.005
+    assert np.abs(adata.obs["slices_matched"] - done.obs["slices_matched"]).mean() < 0.02
+
+
+def test_the_device_reaches_the_search_for_partners(monkeypatch):
+    asked = []
+
+    def on_the_cpu(x, y, k, device):
+        asked.append(device)
+        return cf.ot.nearest_neighbors(x, y, k=k)
+
+    monkeypatch.setattr("cellferry.steps._slices.partners.nearest_neighbors", on_the_cpu)
+    for first, second in ((grid(12), grid(12) + 0.01), (scattered(14, 0), scattered(300, 1))):
+        tree, kernel = (Candidates.of(first, second, 0.1, device) for device in ("cpu", "cuda"))
+        np.testing.assert_array_equal(kernel.distances.toarray(), tree.distances.toarray())
+        np.testing.assert_array_equal(np.concatenate(kernel.overlapping), np.concatenate(tree.overlapping))
+    assert asked == ["cuda"] * 4
+
+
 def renamed(names):
     return lambda part: setattr(part, "var_names", names)
 
@@ -131,6 +155,7 @@ def test_bad_input_is_named_and_changes_nothing(spoil, message):
         ({"rho": None}, "rho must be"),
         ({"alpha": 2}, "alpha must be"),
         ({"spatial_key": "spatial_aligned"}, "overwrite"),
+        ({"key_added": "spatial"}, "keep images"),
     ],
 )
 def test_bad_options_are_named(done, options, message):

@@ -14,13 +14,13 @@ from ..steps._slices.transform import Transform
 from .cells import Cells, Data, Design, listed
 from .coordinates import read_coordinates
 from .expression import shared_genes
+from .panel import _ENSEMBL, FEWEST_FOR_TOTALS
 from .plans import known_as
 from .results import Slots
 from .space import Representation
 
 TOOL, KEY = "SliceAlignment", "slices"
 _THIN = 0.2  # a section's depth over its width
-_FEWEST_FOR_TOTALS = 10  # the total of fewer genes is signal, not depth
 
 
 def aligned_key(slots: Slots) -> str:
@@ -83,7 +83,7 @@ def suited(reader: Representation, cells: Cells) -> Representation:
     if reader.use_rep in (None, "X"):
         n_shared = len(shared_genes(cells.parts))
         _require_like_names([part.var_names.astype(str) for part in cells.parts], n_shared)
-        if n_shared < _FEWEST_FOR_TOTALS and reader.n_pcs is None:
+        if n_shared < FEWEST_FOR_TOTALS and reader.n_pcs is None:
             return Representation("X", reader.layer, reader.mask_var)
     return reader
 
@@ -95,7 +95,7 @@ def _require_like_names(names: list[pd.Index], n_shared: int) -> None:
     examples = "; ".join(listed(own[:3]) for own in names[:4])
     if len(set.intersection(*(set(own.str.lower()) for own in names))) > 2 * n_shared:
         raise ValueError(f"The slices' gene names differ in case: {examples}. Write var_names the same way in all.")
-    if len({np.mean(own.str.match(r"ENS[A-Z]*G\d+")) > 0.5 for own in names}) > 1:
+    if len({np.mean(own.str.match(_ENSEMBL)) > 0.5 for own in names}) > 1:
         raise ValueError(f"Only some slices name genes by Ensembl ID: {examples}. Use one kind of identifier.")
 
 

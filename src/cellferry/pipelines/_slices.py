@@ -35,6 +35,7 @@ from ..steps._slices.transform import Transform, degrees_of, is_mirrored, scale_
 from ._base import _storable
 
 Pairing = Literal["consecutive", "reference"]
+_ROUGH = 0.1  # a standard error, as a share of the slice's radius
 
 
 @dataclass(kw_only=True)
@@ -112,6 +113,8 @@ class SliceAlignment:
         require_count(self.max_iter, "max_iter")
         require_weights(self.alpha, self.epsilon, self.rho)
         require_device(self.device)
+        if slots.name == "spatial":
+            raise ValueError("key_added cannot be 'spatial', since scanpy and squidpy keep images in uns['spatial'].")
         require_writable(cells, slots, TOOL)
         if aligned_key(slots) in (self.spatial_key, self.use_rep):
             raise ValueError(f"The result would overwrite its input, obsm[{aligned_key(slots)!r}]. Pass a key_added.")
@@ -137,12 +140,18 @@ def _reported(title: str, result: AlignedPair) -> dict[str, Any]:
         f"{title}{'reflected, ' * reflected}turned by {degrees:.1f}° and scaled by {scale:.4g}; "
         f"{result.overlap:.0%} of it overlaps, with a correlation of {found.fit.correlation:.2f}"
     )
+    rough = found.fit.error > _ROUGH
     if found.mirror_fits_better:
         warn(f"{title}Its mirror image fits much better, so it may lie face down. Pass allow_reflection=True.")
     elif found.weak:
         warn(f"{title}Their expression agrees no better than that of unrelated slices could, so the pose is a guess.")
     elif found.ambiguous:
         warn(f"{title}A quite different pose fits about as well; the tissue may be symmetric. Check it in pl.slices.")
+    elif rough:
+        warn(
+            f"{title}The pose is rough: its standard error is {found.fit.error:.0%} of the slice's radius, since the "
+            "slices share too few spots or too little spatial pattern. Check it in pl.slices."
+        )
     else:
         found.convergence.warn_if_short(f"{title}The refinement of the transform", "Raise max_iter.")
     return {
@@ -152,6 +161,7 @@ def _reported(title: str, result: AlignedPair) -> dict[str, Any]:
         "reflected": reflected,
         "overlap": result.overlap,
         "correlation": found.fit.correlation,
-        "doubtful": found.mirror_fits_better or found.weak or found.ambiguous,
+        "error": found.fit.error,
+        "doubtful": found.mirror_fits_better or found.weak or found.ambiguous or rough,
         "converged": found.convergence.converged and result.coupling.converged,
     }

@@ -1,15 +1,17 @@
 """Slices on top of one another, before and after their alignment."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .._anndata.cells import Data, Keys, as_keys, lookup
+from .._anndata.cells import Data, Keys, as_keys
 from .._anndata.slices import KEY, StoredSlices
 from ..metrics._groups import Groups
+from ..metrics._stored import Stored
 from ..ot._types import Array, Seed
-from ._colors import Categories, Scale, _palette
+from ._colors import Categories, _palette, of_column, of_labels
 from ._figure import finish, panels, widen_for_keys
 from ._scatter import scatter, visible
 
@@ -52,7 +54,8 @@ def slices(
     The axes, as rows × 2, unless the figure is shown.
     """
     stored = StoredSlices.of(adata, key)
-    rows = [_of_slices(stored), *(_of_column(stored, name) for name in as_keys(color))]
+    columns = Stored(stored.cells, stored.slots, as_keys(stored.record["params"].get("slice_key")))
+    rows = [_of_slices(stored, columns), *(replace(of_column(columns, name), title=name) for name in as_keys(color))]
     stages = {"before": stored.coordinates(aligned=False), "after": stored.coordinates()}
     order = np.random.default_rng(rng).permutation(len(stored.cells))
     axes = panels(ax, (len(rows), 2), _PANEL)
@@ -70,21 +73,9 @@ def slices(
     return finish(axes, show)
 
 
-def _of_slices(stored: StoredSlices) -> Categories | Scale:
+def _of_slices(stored: StoredSlices, columns: Stored) -> Categories:
     """In the colours that scanpy gives the slice key, where there is one."""
-    parts, key = stored.cells.parts, stored.record["params"].get("slice_key")
-    if len(parts) == 1 and key in parts[0].obs and isinstance(parts[0].obs[key].dtype, pd.CategoricalDtype):
-        return _of_column(stored, key)
+    adata, key = columns.adata, stored.record["params"].get("slice_key")
+    if adata is not None and key in adata.obs and isinstance(adata.obs[key].dtype, pd.CategoricalDtype):
+        return of_labels(columns, key)
     return Categories("slice", Groups(stored.codes, stored.names), _palette(None, len(stored.names)))
-
-
-def _of_column(stored: StoredSlices, key: str) -> Categories | Scale:
-    parts = stored.cells.parts
-    column = pd.concat([lookup(part.obs, key, "obs") for part in parts], ignore_index=True)
-    if pd.api.types.is_bool_dtype(column) or not pd.api.types.is_numeric_dtype(column):
-        groups = Groups.of(column, len(column), f"obs[{key!r}]")
-        given = parts[0].uns.get(f"{key}_colors") if len(parts) == 1 else None
-        return Categories(key, groups, _palette(given, len(groups.names)))
-    values = column.to_numpy(float, na_value=np.nan)
-    finite = values[np.isfinite(values)]
-    return Scale(key, values, (finite.min(), finite.max()) if len(finite) and key != stored.slots.matched else (0, 1))

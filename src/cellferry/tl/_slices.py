@@ -80,7 +80,7 @@ def align_slices(
     key_added
         Replaces "slices" in the keys below, and "spatial" in "spatial_aligned".
     device
-        "cpu" or "cuda". The work is the same on both, since images and sparse plans stay on the CPU.
+        "cpu" or "cuda". The GPU finds each spot's candidate partners; images and sparse plans stay on the CPU.
     copy
         Leave the input as it is, and return a copy with the result.
 

@@ -29,7 +29,7 @@ def consensus_weights(
     home = tissues[template]
     spots, supports, features = {}, {}, {}
     for place, tissue in enumerate(tissues):
-        candidates = Candidates.of(tissue.points, home.points, max(tissue.spacing, home.spacing))
+        candidates = Candidates.of(tissue.points, home.points, max(tissue.spacing, home.spacing), device)
         if candidates.touch:
             own, covered = candidates.overlapping
             spots[place], supports[place] = np.flatnonzero(own), _within_overlap(candidates)

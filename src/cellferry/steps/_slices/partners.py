@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial import KDTree
 
-from ...ot import SparseCost, SparseCoupling
+from ...ot import SparseCost, SparseCoupling, nearest_neighbors
 from ...ot._gromov.barycenter import squared_distances
 from ...ot._solve import pose, solve_problem
 from ...ot._sparse_cost import with_data
@@ -33,9 +33,9 @@ class Candidates:
     """Which spots of each slice lie on the other."""
 
     @classmethod
-    def of(cls, first: Array, second: Array, spacing: float) -> Self:
+    def of(cls, first: Array, second: Array, spacing: float, device: Device) -> Self:
         """From both slices' coordinates, and the spacing of the coarser."""
-        (forward, gaps), (backward, other_gaps) = _nearest(first, second), _nearest(second, first)
+        (forward, gaps), (backward, other_gaps) = _nearest(first, second, device), _nearest(second, first, device)
         support = (forward + backward.T).tocsr()
         support.sort_indices()
         limit = max(_OVERLAPPING * spacing, gaps.min())
@@ -93,12 +93,11 @@ def matched_share(masses: Array, overlapping: Array) -> Array:
     return np.minimum(masses / max(np.median(masses[overlapping]), 1e-300), 1)
 
 
-def _nearest(points: Array, others: Array) -> tuple[sparse.csr_matrix, Array]:
+def _nearest(points: Array, others: Array, device: Device) -> tuple[sparse.csr_matrix, Array]:
     """Each point's nearest others, and its distance to the first of them."""
-    tree = KDTree(others)
+    k = min(_CANDIDATES + 1, len(others))
 
-    def search(rows: slice) -> tuple[sparse.csr_matrix, Array]:
-        distances, found = tree.query(points[rows], _CANDIDATES + 1)
+    def pairs_of(distances: Array, found: Array) -> tuple[sparse.csr_matrix, Array]:
         # Of spots that tie for the last place on a lattice, rounding must not choose some. The nearest always stays.
         kept = distances < distances[:, -1:] * (1 - 1e-6)
         kept[:, 0] = True
@@ -106,5 +105,9 @@ def _nearest(points: Array, others: Array) -> tuple[sparse.csr_matrix, Array]:
         pairs = sparse.csr_matrix((kept[kept], found[kept], starts), (len(found), len(others)))
         return pairs, distances[:, 0].copy()
 
-    pairs, gaps = zip(*run_all(search, blocks(len(points), 2**11)), strict=True)
+    if device != "cpu":
+        return pairs_of(*nearest_neighbors(points, others, k=k, device=device)[::-1])
+    tree = KDTree(others)  # in a plane, far faster than the CPU's kernel
+    parts = run_all(lambda rows: pairs_of(*tree.query(points[rows], k)), blocks(len(points), 2**11))
+    pairs, gaps = zip(*parts, strict=True)
     return sparse.vstack(pairs, format="csr"), np.concatenate(gaps)

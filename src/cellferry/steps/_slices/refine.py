@@ -43,6 +43,8 @@ class Fit:
     step: float
     """How far the last step moved the tissue, in pixels."""
     n_iter: int
+    error: float = 1.0
+    """As `standard_error`, once that was taken."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,12 @@ class _Comparison:
     """Two pictures over their overlap, as a weighted least-squares problem in each pixel's displacement."""
 
     places: Array
-    stiffness: Array
-    """Pixels × (2 × 2): the curvature of the misfit."""
-    force: Array
-    """Pixels × 2: its downhill slope."""
+    values: Array
+    """Pixels × picture × channel: the cover, and then the standardised patterns."""
+    slopes: Array
+    """Pixels × axis × picture × channel, along the moving slice's coordinates."""
+    weights: Array
+    """Pixels × channel."""
     score: float
     correlation: float
 
@@ -77,25 +81,26 @@ class _Comparison:
         slopes[..., 1:] /= spreads
         correlations = weights @ patterns.prod(1) / area
         trust = np.maximum(correlations, 0) / (1.02 - correlations**2)
-        gaps, slopes = values[:, 0] - values[:, 1], (slopes[:, :, 0] + slopes[:, :, 1]) / 2
-        misfit = gaps[:, 1:] ** 2 @ trust
+        misfit = (patterns[:, 0] - patterns[:, 1]) ** 2 @ trust
         # A fold or a tear fits far worse than the rest, and must not steer the pose.
         weights = weights / (1 + misfit / (3 * weights @ misfit / area + 1e-9))
-        pulls = slopes * np.column_stack([edges, weights[:, None] * trust])[:, None]
-        to_slice = np.linalg.inv(moving.frame[:2, :2])
-        stiffness = np.einsum("pac,pbc->pab", pulls, slopes).reshape(-1, 4) @ np.kron(to_slice, to_slice)
-        force = np.einsum("pac,pc->pa", pulls, gaps) @ to_slice
+        weights = np.column_stack([edges, weights[:, None] * trust])
+        slopes = (np.linalg.inv(moving.frame[:2, :2]).T @ slopes.reshape(len(pixels), 2, -1)).reshape(slopes.shape)
         overlap = area * moving.pixel**2 * scale_of(transform.matrix) / np.sqrt(moving.area * fixed.area)
         score = np.average(evidence(correlations, overlap), weights=spreads.mean(0))
         correlation = np.average(correlations, weights=spreads.prod(0))
-        return cls(moving.places[pixels], stiffness, force, float(score), float(correlation))
+        return cls(moving.places[pixels], values, slopes, weights, float(score), float(correlation))
 
     def normal_equations(self, basis: Array) -> tuple[Array, Array]:
         """For displacements `basis @ coefficients`, with those (functions × 2) flattened."""
-        weighted = (self.stiffness.reshape(-1, 4, 1) * basis[:, None]).reshape(len(basis), -1)
+        slopes = (self.slopes[:, :, 0] + self.slopes[:, :, 1]) / 2
+        pulls = slopes * self.weights[:, None]
+        stiffness = np.einsum("pac,pbc->pab", pulls, slopes)
+        force = np.einsum("pac,pc->pa", pulls, self.values[:, 0] - self.values[:, 1])
+        weighted = (stiffness.reshape(-1, 4, 1) * basis[:, None]).reshape(len(basis), -1)
         count = basis.shape[1]
         curvature = (basis.T @ weighted).reshape(count, 2, 2, count).transpose(0, 1, 3, 2).reshape(2 * count, -1)
-        return curvature / _PIXELS_PER_SAMPLE, (basis.T @ self.force).ravel() / _PIXELS_PER_SAMPLE
+        return curvature / _PIXELS_PER_SAMPLE, (basis.T @ force).ravel() / _PIXELS_PER_SAMPLE
 
 
 def _smoothed(own: Array, other: Array, pixels: Array) -> tuple[Array, Array]:
@@ -111,7 +116,8 @@ def _smoothed(own: Array, other: Array, pixels: Array) -> tuple[Array, Array]:
 
 def refined(moving: Picture, fixed: Picture, start: Transform, freedom: Freedom, tol: float, max_iter: int) -> Fit:
     """Step until the tissue moves by less than `tol` pixels."""
-    transform = start
+    transform, probes = start, moving.outline[:: 1 + len(moving.outline) // 100]
+    length, last = 1.0, np.zeros_like(probes)
     fit = best = Fit(start, 0.0, 0.0, 0.0, 0)
     for n_iter in range(1, max_iter + 1):
         comparison = _Comparison.of(moving, fixed, transform)
@@ -120,27 +126,63 @@ def refined(moving: Picture, fixed: Picture, start: Transform, freedom: Freedom,
             return best
         if comparison.score > best.score:
             best = Fit(transform, comparison.score, comparison.correlation, 0.0, n_iter)
-        before = transform(comparison.places)
+        before = transform(probes)
         if freedom == "nonrigid":
-            transform = _bent(transform, comparison, moving.size)
+            transform = _bent(transform, comparison, moving.size, length)
         else:
-            transform = _shifted(transform, comparison, moving.size, _N_MOTIONS[freedom])
-        step = np.sqrt(((transform(comparison.places) - before) ** 2).sum(1).mean()) / fixed.pixel
+            transform = _shifted(transform, comparison, moving.size, _N_MOTIONS[freedom], length)
+        move = (transform(probes) - before) / fixed.pixel
+        # Pixels enter and leave the overlap, which can bounce a pose back and forth for ever.
+        if np.vdot(move, last) < -0.7 * np.vdot(last, last):
+            length /= 2
+        step, last = np.sqrt((move**2).sum(1).mean()), move
         fit = Fit(transform, comparison.score, comparison.correlation, float(step), n_iter)
         if step < tol:
             break
     return fit
 
 
-def _shifted(transform: Transform, comparison: _Comparison, size: float, n_motions: int) -> Transform:
+def _shifted(transform: Transform, comparison: _Comparison, size: float, n_motions: int, length: float) -> Transform:
     centre, motions = comparison.places.mean(0), _MOTIONS[:, :n_motions]
     basis = np.column_stack([np.full(len(comparison.places), size), comparison.places - centre])
     curvature, force = comparison.normal_equations(basis)
     # The damping keeps a motion that nothing determines where it started.
     amounts = np.linalg.solve(motions.T @ curvature @ motions + 100 * np.eye(n_motions), motions.T @ force)
-    x, y, turn, growth, stretch, shear = np.pad(_STRETCH * amounts, (0, 6 - n_motions))
+    x, y, turn, growth, stretch, shear = np.pad(length * _STRETCH * amounts, (0, 6 - n_motions))
     linear = np.exp(growth) * rotation(turn) @ np.array([[1 + stretch, shear], [shear, 1 - stretch]])
     return replace(transform, matrix=transform.matrix @ affine(linear, centre, centre + size * np.array([x, y])))
+
+
+def standard_error(moving: Picture, fixed: Picture, transform: Transform, freedom: Freedom) -> float:
+    """How far noise is likely to have moved the slice, as a share of its root-mean-square radius, and at most 1.
+
+    It is the sandwich estimate for the linear part of the transform.
+    """
+    if (found := _Comparison.of(moving, fixed, transform)) is None:
+        return 1.0
+    centre, radius = moving.outline.mean(0), np.sqrt(moving.outline.var(0).sum())
+
+    def displacements(places: Array) -> Array:
+        basis = np.column_stack([np.full(len(places), radius), places - centre])
+        return np.tensordot(basis, _MOTIONS[:, : _N_MOTIONS[freedom]].reshape(3, 2, -1), 1)
+
+    # Picture × channel × pixels × motion: how each motion changes each value.
+    effects = np.einsum("pasc,pam->scpm", found.slopes, displacements(found.places), optimize=True)
+    weights, (own, other) = found.weights.T[..., None], found.values.transpose(1, 2, 0)[..., None]
+    # A change that a pattern's mean or gain would absorb, as a shift along a gradient is, tells nothing.
+    for absorbed in (np.ones_like(own[1:]), own[1:] + other[1:]):
+        weighted = weights[1:] * absorbed
+        sizes = (weighted * absorbed).sum(1, keepdims=True) + 1e-12
+        effects[:, 1:] -= absorbed * (weighted.swapaxes(1, 2) @ effects[:, 1:] / sizes)
+    # The two pictures' noise is independent, so only slopes that they share survive in this product.
+    shared = ((weights * effects[0]).swapaxes(1, 2) @ effects[1]).sum(0)
+    curvatures, axes = np.linalg.eigh((shared + shared.T) / 2)
+    if curvatures[0] <= 0:
+        return 1.0
+    steps = (weights * (own - other) * effects.mean(0)).sum(0) @ (axes / curvatures) @ axes.T
+    motions = displacements(moving.outline).reshape(-1, len(axes))
+    variance = _PIXELS_PER_SAMPLE * ((steps.T @ steps) * (motions.T @ motions)).sum() / len(moving.outline)
+    return min(float(np.sqrt(variance) / radius), 1.0)
 
 
 def with_knots(transform: Transform, moving: Picture) -> Transform:
@@ -153,10 +195,10 @@ def with_knots(transform: Transform, moving: Picture) -> Transform:
     return Transform(transform.matrix, places[chosen], np.zeros((len(chosen), 2)), moving.size / 4)
 
 
-def _bent(transform: Transform, comparison: _Comparison, size: float) -> Transform:
+def _bent(transform: Transform, comparison: _Comparison, size: float, length: float) -> Transform:
     """A step toward the most likely warp under a Gaussian process prior."""
     curvature, force = comparison.normal_equations(transform.bumps(comparison.places))
     kernel = transform.bumps(transform.knots) + 1e-4 * np.eye(len(transform.knots))
     prior = np.kron(kernel, np.eye(2)) / (_WARP * size) ** 2
     step = np.linalg.solve(curvature + prior, force - prior @ transform.shifts.ravel())
-    return replace(transform, shifts=transform.shifts + step.reshape(-1, 2))
+    return replace(transform, shifts=transform.shifts + length * step.reshape(-1, 2))

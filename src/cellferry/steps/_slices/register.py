@@ -1,6 +1,6 @@
 """Finds where one slice lies on another, and decides on its units and its handedness."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -10,7 +10,7 @@ from ...ot._coupling import Convergence
 from ...ot._threads import run_all
 from ...ot._types import Array
 from .picture import Picture
-from .refine import Fit, Freedom, refined, with_knots
+from .refine import Fit, Freedom, refined, standard_error, with_knots
 from .search import promising_poses
 from .tissue import Tissue
 from .transform import Transform, is_mirrored, moved, scale_of
@@ -18,13 +18,17 @@ from .transform import Transform, is_mirrored, moved, scale_of
 Kind = Literal["rigid", "affine", "nonrigid"]
 _SCALES = 1.25 ** np.arange(-3, 4)  # around the ratio of the slices' sizes
 _MOST_UNEQUAL = 6  # in size, at a scale that is worth trying
+_LIKE_SIZE = 1.15  # beyond it, one pitch could be the row and column numbers of two different arrays
 _FINALISTS, _HOPELESS = 4, 0.4  # how many to refine, and below what share of the best score only one
-_LEVELS = 20, 40, 100  # pixels across the smaller slice; poses are compared at the first
+_LEVELS: tuple[int, ...] = 20, 40, 100  # pixels across the smaller slice; poses are compared at the first
+_SEARCHED = 0.55  # times as many pixels serve to find them
 _AS_GOOD, _RIVAL = 0.85, 0.9  # shares of the best score
 _DIFFERENT = 0.25  # poses put the tissue this share of its size apart
 _TOL = 0.01  # pixels
+_CLEAR, _FADED = 0.8, 0.75  # a correlation, and a share of that on the coarsest pixels
 # Unrelated slices can score up to the first or, with few spots, the second over the root of their number.
 _CHANCE = 0.5, 6
+_FAINT = 0.3  # from here to the first, a score counts if it is twice that of the other handedness
 
 
 @dataclass(frozen=True)
@@ -57,8 +61,16 @@ def register(first: Tissue, second: Tissue, patterns: Array, allowed: Allowed) -
     """Lay the first tissue on the second."""
     moving, fixed = (Picture.of(tissue, patterns) for tissue in (first, second))
     known, guesses = _scales(first, second, fixed.size / moving.size, allowed.rescale)
-    upright, mirrored = _finalists(moving, fixed, known, guesses)
-    chance = max(_CHANCE[0], _CHANCE[1] / np.sqrt(min(len(first.points), len(second.points))))
+    n_spots = min(len(first.points), len(second.points))
+    levels, hands = _LEVELS, _finalists(moving, fixed, known, guesses, _LEVELS[0])
+    # Tissue made only of small structures, such as glands, is blank on coarse pixels. Finer ones need a known scale.
+    near = {name: scale for name, scale in known.items() if _unequal(scale * moving.size, fixed.size) < 2}
+    detail = min(picture.size / picture.grain for picture in (moving, fixed))
+    if max(map(_best, hands)) < _CHANCE[0] and near and detail > 1.5 * _LEVELS[0]:
+        finer = _finalists(moving, fixed, near, [], _LEVELS[1])
+        if max(map(_best, finer)) > _chance(finer, n_spots):
+            levels, hands = _LEVELS[1:], finer
+    (upright, mirrored), chance = hands, _chance(hands, n_spots)
     # Much tissue is nearly symmetric, so a slice is only turned over on clear evidence.
     mirror_wins = _best(mirrored) > chance and _best(upright) < _AS_GOOD * _best(mirrored)
     fits = mirrored if mirror_wins and allowed.allow_reflection else upright
@@ -72,9 +84,10 @@ def register(first: Tissue, second: Tissue, patterns: Array, allowed: Allowed) -
     ]
     ambiguous = any(fit.score > _RIVAL * chosen.score for fit in rivals)
     linear: Freedom = "affine" if allowed.transform != "rigid" else "rigid" if units in known else "similar"
-    fit = _sharpened(moving, fixed, chosen.transform, linear, allowed.max_iter)
+    fit = _sharpened(moving, fixed, chosen.transform, linear, levels, allowed.max_iter)
     if allowed.transform == "nonrigid":
-        fit = _sharpened(moving, fixed, with_knots(fit.transform, moving), "nonrigid", allowed.max_iter)
+        bent = _sharpened(moving, fixed, with_knots(fit.transform, moving), "nonrigid", levels, allowed.max_iter)
+        fit = replace(bent, error=fit.error)
     return Registration(
         fit,
         Convergence(fit.step < _TOL, fit.n_iter, fit.step, _TOL),
@@ -83,6 +96,11 @@ def register(first: Tissue, second: Tissue, patterns: Array, allowed: Allowed) -
         ambiguous,
         bool(mirror_wins) and not allowed.allow_reflection,
     )
+
+
+def _chance(hands: list[list[tuple[str, Fit]]], n_spots: int) -> float:
+    """The score that unrelated slices could reach."""
+    return max(np.clip(2 * min(map(_best, hands)), _FAINT, _CHANCE[0]), _CHANCE[1] / np.sqrt(n_spots))
 
 
 def _scales(moving: Tissue, fixed: Tissue, sizes: float, rescale: bool | None) -> tuple[dict[str, float], list[float]]:
@@ -95,8 +113,11 @@ def _scales(moving: Tissue, fixed: Tissue, sizes: float, rescale: bool | None) -
             )
         return {"same": 1.0}, []
     known, guesses = {"same": 1.0}, list(sizes * _SCALES)
-    if moving.pitch and fixed.pitch and abs(np.log(ratio := fixed.pitch / moving.pitch)) > 0.02:
-        known["spacing"] = ratio
+    if moving.pitch and fixed.pitch:
+        if abs(np.log(ratio := fixed.pitch / moving.pitch)) > 0.02:
+            known["spacing"] = ratio
+        elif not rescale and _unequal(sizes, 1) < _LIKE_SIZE:
+            return known, []  # two of one array, in one unit
     # A small piece is far off in size, but its cells may be as dense.
     if _SCALES[-1] < _unequal(by_density := fixed.spacing / moving.spacing, sizes) < _MOST_UNEQUAL:
         guesses.append(by_density)
@@ -109,7 +130,7 @@ def _unequal(first: float, second: float) -> float:
 
 
 def _finalists(
-    moving: Picture, fixed: Picture, known: dict[str, float], guesses: list[float]
+    moving: Picture, fixed: Picture, known: dict[str, float], guesses: list[float], across: int
 ) -> list[list[tuple[str, Fit]]]:
     """For each handedness, the most promising poses at each known scale and at any, refined coarsely."""
 
@@ -117,11 +138,13 @@ def _finalists(
         units, transform = start[0], Transform(start[1])
         freedom: Freedom = "rigid" if units in known else "similar"
         for _ in range(1 if units in known else 2):  # the pixels must follow the scale
-            fit = refined(*_at_level(moving, fixed, transform, _LEVELS[0]), transform, freedom, 5 * _TOL, 6)
+            fit = refined(*_at_level(moving, fixed, transform, across), transform, freedom, 5 * _TOL, 6)
             transform = fit.transform
         return units, fit
 
-    found = run_all(lambda scale: promising_poses(moving, fixed, scale), [*known.values(), *guesses])
+    found = run_all(
+        lambda scale: promising_poses(moving, fixed, scale, _SEARCHED * across), [*known.values(), *guesses]
+    )
     groups = dict(zip(known, found, strict=False))
     if guesses:
         groups["fitted"] = [pose for poses in found for pose in poses]
@@ -139,15 +162,25 @@ def _finalists(
     return [run_all(polish, hand) for hand in starts]
 
 
-def _sharpened(moving: Picture, fixed: Picture, transform: Transform, freedom: Freedom, max_iter: int) -> Fit:
-    """Refine on finer and finer pixels, down to the spacing of the spots."""
-    for across in _LEVELS:
+def _sharpened(
+    moving: Picture, fixed: Picture, transform: Transform, freedom: Freedom, levels: tuple[int, ...], max_iter: int
+) -> Fit:
+    """Refine on finer and finer pixels, down to the spacing of the spots, or until noise fills them."""
+    fits: list[Fit] = []
+    error = 1.0
+    for across in levels:
         pictures = _at_level(moving, fixed, transform, across)
         fit = refined(*pictures, transform, freedom, _TOL, max_iter)
+        if fits and fit.correlation < _FADED * fits[0].correlation:
+            break
+        # On noisy pixels a fit ends on a chance peak, whose sharpness would pass for precision.
+        if freedom != "nonrigid" and (not fits or fit.correlation > _CLEAR):
+            error = min(error, standard_error(*pictures, fit.transform, freedom))
+        fits.append(fit)
         transform = fit.transform
         if min(picture.size / picture.pixel for picture in pictures) < 0.9 * across:
             break
-    return fit
+    return replace(fits[-1], error=error)
 
 
 def _at_level(moving: Picture, fixed: Picture, transform: Transform, across: int) -> tuple[Picture, Picture]:

@@ -7,15 +7,15 @@ from ...ot._types import Array
 from .picture import Picture
 from .transform import affine, moved, rotation
 
-_FEWEST_ANGLES, _PIXELS_ACROSS, _CHANNELS = 24, 11, 8
+_FEWEST_ANGLES, _CHANNELS = 24, 8
 _PEAKS = 3
 
 
-def promising_poses(moving: Picture, fixed: Picture, scale: float) -> list[tuple[float, Array]]:
-    """Scores and matrices of the best few poses of each handedness."""
+def promising_poses(moving: Picture, fixed: Picture, scale: float, across: float) -> list[tuple[float, Array]]:
+    """Scores and matrices of the best few poses of each handedness, with `across` pixels across the smaller."""
     if moving.size * scale > fixed.size:  # the smaller is the cheaper to turn
-        return [(score, np.linalg.inv(matrix)) for score, matrix in promising_poses(fixed, moving, 1 / scale)]
-    pixel = moving.size / _PIXELS_ACROSS
+        return [(score, np.linalg.inv(matrix)) for score, matrix in promising_poses(fixed, moving, 1 / scale, across)]
+    pixel = moving.size / across
     moving, fixed = moving.resized(pixel), fixed.resized(pixel * scale)
     centre = moving.outline.mean(0)
     reach = int(np.ceil(np.quantile(np.linalg.norm(moving.outline - centre, axis=1), 0.98) / pixel))

@@ -1,6 +1,6 @@
 """One slice's spots, and the expression patterns that two slices are compared on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -14,6 +14,7 @@ from ...ot._types import Array
 _NEIGHBORS = 12
 FEWEST_SPOTS = _NEIGHBORS + 2
 _MOST_FEATURES, _PATTERNS = 50, 12
+_LIKE_GAIN = np.log(1.5)
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,32 @@ class Tissue:
         starts = np.arange(0, weights.size + 1, weights.shape[1])
         averaging = sparse.csr_matrix((weights.ravel(), neighbors.ravel(), starts), (len(sites), len(sites)))
         pooling = sparse.csr_matrix((1 / counts[site], (site, np.arange(len(site)))))
-        features = features - features.mean(0, dtype=float)
+        features = _centred(features)
         surroundings = (averaging @ (pooling @ features))[site]
         spacing = np.sqrt(np.pi * np.median((distances[:, 3:8] ** 2).mean(1)) / 6)
         return cls(points, features, surroundings, float(spacing), _pitch(distances))
+
+    def scaled(self, factors: Array) -> Self:
+        """The same with each feature multiplied by its factor."""
+        return replace(self, features=self.features * factors, surroundings=self.surroundings * factors)
+
+
+def unequal_gains(first: Tissue, second: Tissue, overlapping: tuple[Array, Array]) -> Array | None:
+    """Each feature's spread in the first over that in the second, where they overlap; None if most are alike."""
+    own, other = (side.features[rows].std(0) for side, rows in zip((first, second), overlapping, strict=True))
+    weights = own * other
+    varies = np.minimum(own / (own.max() or 1), other / (other.max() or 1)) > 1e-6
+    gains = np.divide(own, other, out=np.ones(len(own)), where=varies)
+    return gains if weights @ np.log(gains) ** 2 > _LIKE_GAIN**2 * weights.sum() else None
+
+
+def _centred(features: Array) -> Array:
+    """A few extreme spots, such as specks of dye, are drawn in, or they would set every mean and spread."""
+    features = features - np.median(features, axis=0).astype(float)
+    norms = np.linalg.norm(features, axis=1)
+    if limit := 2 * np.quantile(norms, 0.99):
+        features *= limit / np.maximum(norms, limit)[:, None]
+    return features - features.mean(0)
 
 
 def strays(points: Array) -> Array:
