@@ -40,14 +40,16 @@ def cellrank_couplings(adata: AnnData, *, k: int = 100, key: str = TEMPORAL) -> 
     for source, target in steps:
         earlier, later = np.flatnonzero(codes == source), np.flatnonzero(codes == target)
         plans = [track.plan((source, target)) for track in course.tracks if (source, target) in track.places]
-        matrix, kept = sparse.csr_matrix((len(earlier), len(later))), np.zeros(len(earlier))
+        matrix, (kept, counts) = sparse.csr_matrix((len(earlier), len(later))), np.zeros((2, len(earlier)))
+        for plan in plans:
+            counts[np.searchsorted(earlier, plan.rows)] += 1  # a shared cell is split evenly among the conditions
         for plan in plans:
             rows, columns = np.searchsorted(earlier, plan.rows), np.searchsorted(later, plan.columns)
-            heaviest = plan.coupling.to_sparse(k).tocoo()
-            sums = np.bincount(heaviest.row, heaviest.data, len(rows))
-            kept[rows] = sums * safe_inverse(plan.coupling.marginals[0])
-            shares = heaviest.data * safe_inverse(sums)[heaviest.row]
-            matrix += sparse.csr_matrix((shares, (rows[heaviest.row], columns[heaviest.col])), matrix.shape)
+            heaviest, lengths = plan.coupling.to_sparse(k), np.zeros(len(earlier) + 1, int)
+            sums, lengths[rows + 1] = heaviest.sum(1).A1, np.diff(heaviest.indptr)
+            kept[rows] += sums * safe_inverse(plan.coupling.marginals[0]) / counts[rows]
+            heaviest.data *= np.repeat(safe_inverse(sums) / counts[rows], lengths[rows + 1])
+            matrix += sparse.csr_matrix((heaviest.data, columns[heaviest.indices], lengths.cumsum()), matrix.shape)
         if not kept.all():
             raise ValueError(
                 f"{np.count_nonzero(kept == 0)} cells at time {times.names[source]!r} have no descendants, and "

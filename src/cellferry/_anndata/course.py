@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -146,9 +146,8 @@ class Course:
     def span(self, source: Any, target: Any) -> tuple[int, int]:
         """Two times that the user names; by default the first and the last."""
         first, last = self.pairs[0][0], max(pair[1] for pair in self.pairs)
-        return first if source is None else self.times.index(source), last if target is None else self.times.index(
-            target
-        )
+        start = first if source is None else self.times.index(source)
+        return start, last if target is None else self.times.index(target)
 
     def at(self, time: int) -> list[Track]:
         """The conditions that have a time."""
@@ -164,6 +163,20 @@ class Course:
         if not (tracks := [track for track in self.tracks if target in track.routes(source, forward=True)]):
             raise ValueError(f"No chain of the stored plans leads from time {names[0]!r} to {names[1]!r}.")
         return tracks
+
+    def carried(self, values: Array, start: int, forward: bool) -> Array:
+        """The values of the cells at one time, carried to every later time or every earlier one; NaN elsewhere.
+
+        A cell that several conditions share gets the sum of what each gives it.
+        """
+        sums, reached = np.zeros(values.shape), np.zeros(len(values), bool)
+        for track in self.at(start):
+            own = values[track.rows(start)]
+            for time, moved in chain([(start, own)], track.spread(own, start, forward)):
+                sums[track.rows(time)] += moved
+                reached[track.rows(time)] = True
+        sums[~reached] = np.nan
+        return sums
 
     def select(self, cells: Any, label_key: str | None, time: Any) -> tuple[int, Array]:
         """The time of the cells that the user names, and their mask."""

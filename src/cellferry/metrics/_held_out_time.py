@@ -53,8 +53,8 @@ def held_out_time(
         warn(f"obs[{time_key!r}] holds labels, so the times count as evenly spaced. Give numbers if they are not.")
     points = model.representation.fit(cells, np.zeros(len(cells), int))[1]
     spans = [Span(a.source, b.target, a.condition, a.rows, b.columns) for a, b in steps]
-    distances = []
-    for (step, _), span, plan in zip(steps, spans, model.solve(cells, times, spans, points.__getitem__), strict=True):
+    plans, distances = model.solve(times, spans, model.intervals(cells, times, spans, points.__getitem__)), []
+    for (step, _), span, plan in zip(steps, spans, plans, strict=True):
         start, middle, end = times.values[[span.source, step.target, span.target]]
         share = (middle - start) / (end - start)
         hidden, earlier, later = (

@@ -1,8 +1,7 @@
 """What a plan's rows say beyond their means: how spread each is, and random pairs."""
 
-from typing import Any
-
 import numpy as np
+from scipy import sparse
 from scipy.special import entr
 
 from ._coupling import Coupling, safe_inverse
@@ -49,17 +48,34 @@ def draw_pairs(coupling: Coupling, share: float, count: int, rng: np.random.Gene
     # Evenly spaced draws leave less noise than independent ones.
     rows = np.searchsorted(ends, (np.arange(count) + 1 - rng.random(count)) / count * ends[-1])
     levels = 1 - rng.random((2, count))
-    matrix: Any = None if isinstance(coupling, EntropicCoupling) else coupling.to_sparse()
+    if not isinstance(coupling, EntropicCoupling):
+        matrix = coupling.to_sparse()
+        parts = blocks(count, max(1, _BLOCK_PAIRS // coupling.shape[1]))
+        return rows, np.concatenate([_drawn(matrix[rows[part]].toarray() * boost, levels[:, part]) for part in parts])
+    problem, log_v = coupling.problem, coupling._log_v + np.log(boost + 1e-300)
+    if isinstance(problem.cost, TiledCost):
+        return rows, _drawn_on_tiles(problem.cost, problem.epsilon, log_v, rows, levels)
 
     def partners(part: slice) -> Array:
-        if isinstance(coupling, EntropicCoupling):
-            cost = coupling.problem.cost  # scattered rows are quicker to compute whole than tile by tile
-            own = (cost.whole if isinstance(cost, TiledCost) else cost).take(rows[part])
-            kernel = own.kernel(coupling.epsilon, coupling._dtype, coupling.problem.device)
-            return _drawn(kernel.shares(coupling._log_v + np.log(boost + 1e-300)), levels[:, part])
-        return _drawn(matrix[rows[part]].toarray() * boost, levels[:, part])
+        kernel = problem.cost.take(rows[part]).kernel(problem.epsilon, coupling._dtype, problem.device)
+        return _drawn(kernel.shares(log_v), levels[:, part])
 
     return rows, np.concatenate(run_all(partners, blocks(count, max(64, _BLOCK_PAIRS // coupling.shape[1]))))
+
+
+def _drawn_on_tiles(cost: TiledCost, epsilon: float, log_v: Array, rows: Array, levels: Array) -> Array:
+    """A column for each row, from its own tiles, so that a draw takes no longer among more cells."""
+    tiles, drawn = cost.tiles, np.empty(len(rows), int)
+    m, groups = len(log_v), tiles.rows[rows]
+    members = sparse.csr_matrix((np.ones(m), (tiles.columns, np.arange(m))), (tiles.weights.shape[1], m))
+    order = np.argsort(groups, kind="stable")
+    for own in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
+        kept = slice(*tiles.weights.indptr[groups[own[0]] :][:2])
+        reached = members[tiles.weights.indices[kept]]
+        columns, weights = reached.indices, np.repeat(tiles.weights.data[kept], np.diff(reached.indptr))
+        logs = log_v[columns] + np.log(weights) - cost.whole.take(rows[own], columns).to_dense() / epsilon
+        drawn[own] = columns[_drawn(np.exp(logs - logs.max(1, keepdims=True)), levels[:, own])]
+    return drawn
 
 
 def _drawn(chances: Array, levels: Array) -> Array:

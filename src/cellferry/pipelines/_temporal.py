@@ -18,7 +18,7 @@ from .._anndata.results import Slots, require_writable, write
 from .._anndata.source import in_memory
 from .._anndata.space import Representation
 from .._anndata.times import Times
-from .._log import warn
+from .._log import info, warn
 from .._workers import solve_each
 from ..ot._kernel import Ban
 from ..ot._reordered import inverse
@@ -56,6 +56,7 @@ class TemporalCoupling:
 
     pairs: Pairs | None = None
     condition_key: str | None = None
+    shared_until: Any = None
     growth_key: str | None = None
     growth_iters: int = TemporalTransport.growth_iters
     label_key: str | None = None
@@ -88,44 +89,37 @@ class TemporalCoupling:
             raise ValueError(f"The result would overwrite its own input, obs[{learned!r}]. Pass another key_added.")
         times, codes = Times.read(cells, time_key)
         spans = self.spans(cells, times, codes)
-        plans = self.solve(cells, times, spans, self._reader(cells))
-        rates, log_priors = np.full(len(cells), np.nan), self._log_rates(cells, spans)
-        # A cell that starts several pairs keeps the rate of the shortest.
-        for span, plan in sorted(zip(spans, plans, strict=True), key=lambda both: -both[0].target):
-            duration, sent = times.values[span.target] - times.values[span.source], plan.coupling.marginals[0]
-            with np.errstate(divide="ignore", over="ignore"):
-                total = logsumexp(duration * log_priors[span.rows])
-                rates[plan.rows] = np.exp((np.log(sent / sent.sum()) + total) / duration)
+        plans = self.solve(times, spans, self.intervals(cells, times, spans, self._reader(cells)))
         record, obsm = as_slots(plans, slots, len(cells))
         record |= {"params": self._params() | {"time_key": time_key}, "times": times.to_uns()}
+        rates = self._learned_rates(cells, times, spans, plans)
         write(cells, slots, _TOOL, record, obs={learned: rates}, obsm=obsm)
         self.plans_ = plans
         return self
 
     def spans(self, cells: Cells, times: Times, codes: Array) -> list[Span]:
         """The pairs to solve."""
-        groups = {"": np.arange(len(cells))}
-        if self.condition_key is not None:
-            groups = dict(sorted(Design.of(cells, self.condition_key).rows.items()))
         chosen = None if self.pairs is None else self._chosen_pairs(times)
         spans = []
-        for condition, rows in groups.items():
+        for condition, rows in self._conditions(cells, times, codes).items():
             own = codes[rows]
             present = np.flatnonzero(np.bincount(own)).tolist()
             pairs = list(pairwise(present)) if chosen is None else [pair for pair in chosen if {*pair} <= {*present}]
             if not pairs:
                 raise ValueError(
                     f"The condition {condition!r} has no pair of times to couple: its cells are at "
-                    f"{listed(times.names[time] for time in present)}. Drop it, or share it out among the others."
+                    f"{listed(times.names[time] for time in present)}. Drop it, or if all conditions start from those "
+                    "cells, pass their last time as shared_until."
                 )
             spans += [Span(s, t, condition, rows[own == s], rows[own == t]) for s, t in pairs]
         if unused := set(chosen or ()) - {(span.source, span.target) for span in spans}:
             raise ValueError(f"No condition has cells at both {listed(times.names[time] for time in min(unused))}.")
         return spans
 
-    def solve(self, cells: Cells, times: Times, spans: list[Span], read: Callable[[Array], Array]) -> list[Plan]:
-        """The plans, with nothing written. `read` gives the coordinates of some rows."""
-        step = TemporalTransport(**{option.name: getattr(self, option.name) for option in fields(TemporalTransport)})
+    def intervals(
+        self, cells: Cells, times: Times, spans: list[Span], read: Callable[[Array], Array]
+    ) -> list[Interval]:
+        """Each pair as arrays. `read` gives the coordinates of some rows."""
         adata, log_rates = cells.parts[0], self._log_rates(cells, spans)
         bans, structure = self._bans(adata), self._structure(adata)
         clones = None if self.clone_key is None else Design.of(cells, None, self.clone_key).labels
@@ -141,6 +135,11 @@ class TemporalCoupling:
             x, y = np.split(read(np.concatenate([rows, columns])), [len(rows)])
             structures = None if structure is None else (structure(rows), structure(columns))
             intervals.append(Interval(name, x, y, log_growth, tuple(own), structures))
+        return intervals
+
+    def solve(self, times: Times, spans: list[Span], intervals: list[Interval]) -> list[Plan]:
+        """The plans, with nothing written."""
+        step = TemporalTransport(**{option.name: getattr(self, option.name) for option in fields(TemporalTransport)})
         plans = []
         for span, interval, solved in zip(spans, intervals, solve_each(step.couple, intervals, "Times"), strict=True):
             stranded = [np.count_nonzero(masses == 0) for masses in solved.marginals]
@@ -154,6 +153,43 @@ class TemporalCoupling:
     def representation(self) -> Representation:
         """Where the coordinates come from."""
         return Representation(self.use_rep, self.layer, self.mask_var, self.n_pcs)
+
+    def _conditions(self, cells: Cells, times: Times, codes: Array) -> dict[str, Array]:
+        """Each condition's rows, with those of the times that all share."""
+        if self.condition_key is None:
+            if self.shared_until is not None:
+                raise ValueError("shared_until is the last time that all conditions share, so it needs condition_key.")
+            return {"": np.arange(len(cells))}
+        groups, names = cells.column(self.condition_key)
+        if self.shared_until is not None:
+            shared = codes <= times.index(self.shared_until)
+        else:  # a first time with a label of its own, or none, is the start of the conditions that all follow it
+            first = codes == 0
+            is_apart = np.array_equal(groups == groups[first][0], first)
+            shared = first & (is_apart and np.isin(groups[~first], groups[codes == 1]).all())
+        if shared.all():
+            raise ValueError(f"shared_until must be earlier than the last time, {times.names[-1]!r}.")
+        if missing := np.count_nonzero(groups[~shared] < 0):
+            raise ValueError(
+                f"obs[{self.condition_key!r}] is missing (NaN) for {missing} cells. Label them or drop them, or if "
+                "all conditions start from them, pass their last time as shared_until."
+            )
+        own = {names[group]: np.flatnonzero(shared | (groups == group)) for group in np.unique(groups[~shared])}
+        if late := [name for name, rows in own.items() if codes[rows].min() > 0]:
+            info(f"{listed(late)} start after the first time. If they branch from its cells, pass shared_until.")
+        return dict(sorted(own.items()))
+
+    def _learned_rates(self, cells: Cells, times: Times, spans: list[Span], plans: list[Plan]) -> Array:
+        """A cell that starts several pairs gets its rate in the shortest, averaged over the conditions."""
+        sums, counts, log_priors = np.zeros(len(cells)), np.zeros(len(cells)), self._log_rates(cells, spans)
+        by_length = sorted(zip(spans, plans, strict=True), key=lambda both: -both[0].target)
+        for span, plan in {(span.condition, span.source): (span, plan) for span, plan in by_length}.values():
+            duration, sent = times.values[span.target] - times.values[span.source], plan.coupling.marginals[0]
+            with np.errstate(divide="ignore", over="ignore"):
+                total = logsumexp(duration * log_priors[span.rows])
+                sums[plan.rows] += np.exp((np.log(sent / sent.sum()) + total) / duration)
+            counts[plan.rows] += 1
+        return sums / np.where(counts > 0, counts, np.nan)
 
     def _reader(self, cells: Cells) -> Callable[[Array], Array]:
         if self.use_rep is not None:

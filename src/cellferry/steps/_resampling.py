@@ -40,6 +40,8 @@ class Bootstrap:
         # A share rests on the replicates that have the label by whose mass it is divided.
         sources = self._count([chain.sources for chain in self.chains], 0, by_label=self.axis == (-1,))
         targets = self._count([chain.targets for chain in self.chains], -1, by_label=self.axis == (-2,))
+        if not np.ptp(np.concatenate([chain.replicates[0] for chain in self.chains])):
+            sources = np.full(1, np.inf)  # a single starting sample is held fixed
         count = np.broadcast_to(np.minimum(sources[:, None], targets), self.shape)
         count = np.where(count > 1, count, np.nan)
         # The weights' variance falls short of a sample mean's by this factor.

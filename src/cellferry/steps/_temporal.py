@@ -6,10 +6,11 @@ from typing import Any, Literal, get_args
 import numpy as np
 from scipy import sparse
 
-from .._log import subject
+from .._log import subject, warn
 from ..ot import Coupling, EntropicCoupling, PointCloud, solve_gromov
 from ..ot._adjusted import floored
 from ..ot._checks import require_choice, require_count, require_positive
+from ..ot._costs import FactoredCost
 from ..ot._gromov.solve import ALPHA, MAX_ITER
 from ..ot._kernel import Ban
 from ..ot._reordered import Reordered, inverse
@@ -23,6 +24,7 @@ Scale = Literal["mean", "median"]
 _MEDIAN_PAIRS = 2**17
 # A cell may leave next to no descendants, but needs a trace of them for "where do they go?" to have an answer.
 _SOURCE_FLOOR = 0.01
+_MOST_DOUBLINGS = 12
 _COMMONEST_SCARS, _BARCODE_DIMS = 2000, 30
 
 
@@ -74,21 +76,17 @@ class TemporalTransport:
 
     def _couple(self, interval: Interval) -> Reordered:
         rows, columns = canonical_order(interval.x), canonical_order(interval.y)
-        x, y = interval.x[rows], interval.y[columns]
-        if self.scale == "mean":  # unlike a median, it must be guarded from outliers
-            x, y = np.split(standardized([x, y])[0], [len(x)])
-        cost = PointCloud(*_emphasized(x, y, self.emphasis))
-        if self.scale == "median":
-            units = (_median_cost(cost) or 1.0,) * 2
-        else:
-            # A shift of a whole time changes no balanced plan, so it must not blur one.
-            mean = cost.mean(np.ones(len(x)), np.ones(len(y))) or 1.0
-            units = max(float(cost.x.var(0).sum() + cost.y.var(0).sum()), 1e-4 * mean), mean
-        cost = cost.banning(*(ban.take(rows, columns) for ban in interval.bans))
-        structures = interval.structures and (interval.structures[0][rows], interval.structures[1][columns])
+        cost, epsilon, unit = self._cost(interval, rows, columns)
+        structures = interval.structures
         growth = np.exp(np.maximum(interval.log_growth[rows] - interval.log_growth.max(), -30))
         for _ in range(self.growth_iters):
-            plan = self._solve(cost, growth, units, structures)
+            # The blur also draws the rows to their weights; this power leaves that to rho alone.
+            a = growth ** (1 / (1 + epsilon / as_rhos(self.rho)[0]))
+            options: dict[str, Any] = {"a": a / a.sum(), "epsilon": epsilon, "device": self.device}
+            if structures is None or not self.alpha:
+                plan = solve_problem(pose(cost, rho=self.rho, scale=unit, **options), self.tol, self.max_iter)
+            else:
+                plan = self._fused(structures[0][rows], structures[1][columns], cost, options)
             if not plan.marginals[0].any():
                 raise ValueError(f"{interval.name}: no mass can move, since every pair of cells is forbidden.")
             if isinstance(plan, EntropicCoupling):
@@ -98,23 +96,43 @@ class TemporalTransport:
             growth = plan.marginals[0]
         return Reordered(plan, inverse(rows), inverse(columns))
 
-    def _solve(
-        self, cost: PointCloud, growth: Array, units: tuple[float, float], structures: tuple[Array, Array] | None
-    ) -> Coupling:
-        """`units` are those of epsilon and of rho."""
-        epsilon = self.epsilon * units[0] / units[1]
-        # The blur also draws the rows to their weights; this power leaves that to rho alone.
-        a = growth ** (1 / (1 + epsilon / as_rhos(self.rho)[0]))
-        options: dict[str, Any] = {"a": a / a.sum(), "epsilon": epsilon, "device": self.device}
-        if structures is None:
-            return solve_problem(pose(cost, rho=self.rho, scale=units[1], **options), self.tol, self.max_iter)
-        # Here the penalties shrink with the mass that moves, and all of it is lost unless they sum to e / 2 or more.
-        first, second = (2 * side for side in as_rhos(self.rho))
-        options |= {"tol": self.tol, "max_iter": MAX_ITER if self.max_iter is None else self.max_iter}
-        fused = solve_gromov(*structures, cost=cost, alpha=self.alpha, rho=(first, second), **options)
-        # From here on it is the plan of its last linear problem.
-        fused.plan.convergence = fused.convergence
-        return fused.plan
+    def _cost(self, interval: Interval, rows: Array, columns: Array) -> tuple[FactoredCost, float, float]:
+        """The cost, epsilon in the unit of rho, and that unit. Of the points, only float32 factors outlive this."""
+        x, y = interval.x[rows], interval.y[columns]
+        if self.scale == "mean":  # unlike a median, it must be guarded from outliers
+            x, y = np.split(standardized([x, y])[0], [len(x)])
+        x, y = _emphasized(x, y, self.emphasis)
+        cloud = PointCloud(x, y)
+        del x, y
+        if self.scale == "median":
+            spread = unit = _median_cost(cloud) or 1.0
+        else:
+            # A shift of a whole time changes no balanced plan, so it must not blur one.
+            unit = cloud.mean(np.ones(len(rows)), np.ones(len(columns))) or 1.0
+            spread = max(float(cloud.x.var(0).sum() + cloud.y.var(0).sum()), 1e-4 * unit)
+        factors = cloud.left.astype(np.float32), cloud.right.astype(np.float32)
+        cost = FactoredCost(*factors, cloud.rows, cloud.columns, unit=cloud.unit)
+        return cost.banning(*(ban.take(rows, columns) for ban in interval.bans)), self.epsilon * spread / unit, unit
+
+    def _fused(self, x: Array, y: Array, cost: FactoredCost, options: dict[str, Any]) -> Coupling:
+        """Here the penalties shrink with the mass that moves, so long moves lose all of it unless rho is raised."""
+        options = options | {"tol": self.tol, "max_iter": MAX_ITER if self.max_iter is None else self.max_iter}
+        first, second = as_rhos(self.rho)
+        for factor in 2.0 ** np.arange(1, _MOST_DOUBLINGS + 1):
+            try:
+                fused = solve_gromov(
+                    x, y, cost=cost, alpha=self.alpha, rho=(factor * first, factor * second), **options
+                )
+            except ValueError as error:
+                if "lost all its mass" not in str(error):
+                    raise
+                continue
+            if factor > 2:
+                warn(f"rho counts {factor:g} times, since with less the fused plan lost all its mass.")
+            # From here on it is the plan of its last linear problem.
+            fused.plan.convergence = fused.convergence
+            return fused.plan
+        raise ValueError(f"{subject.get()}no mass can move, since rho is tiny or every pair of cells is forbidden.")
 
 
 def _median_cost(cost: PointCloud) -> float:
@@ -138,6 +156,7 @@ def _emphasized(x: Array, y: Array, power: float) -> tuple[Array, Array]:
         return x, y
     variances, axes = np.linalg.eigh(sum(np.atleast_2d(np.cov(side.T)) for side in (x, y)))
     stretch = axes * np.clip(variances / (variances[-1] or 1), 1e-3, 1) ** (power / 2)
+    stretch = stretch.astype(np.result_type(x, np.float32))
     return x @ stretch, y @ stretch
 
 

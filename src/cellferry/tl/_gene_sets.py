@@ -23,5 +23,6 @@ PPP2R5B PPP3R1 PPT1 PRF1 PSEN1 PSEN2 PTK2 RARA RELA RETSAT RHOB RHOT2 RNASEL ROC
 SOD1 SOD2 SPTAN1 SQSTM1 TAP1 TGFB2 TGFBR3 TIMP1 TIMP2 TIMP3 TNF TNFRSF12A TNFSF10 TOP2A TSPO TXNIP VDAC2 WEE1 XIAP
 """.split()  # noqa: SIM905
 
-# Symbols that have changed, so that annotations of either age match.
+# Symbols that have changed, so that annotations of either age match. The first three are as in the help page of
+# Seurat's cc.genes.updated.2019.
 SYNONYMS = {"CENPU": "MLF1IP", "PIMREG": "FAM64A", "JPT1": "HN1", "H1F0": "H1-0", "LPPR4": "PLPPR4"}

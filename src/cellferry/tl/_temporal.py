@@ -1,5 +1,7 @@
 """Couplings along a time course, as a scanpy-style function."""
 
+from typing import Any
+
 from anndata import AnnData
 
 from .._anndata.cells import copy_of
@@ -15,6 +17,7 @@ def temporal_coupling(
     *,
     pairs: Pairs | None = None,
     condition_key: str | None = None,
+    shared_until: Any = None,
     growth_key: str | None = None,
     growth_iters: int = TemporalCoupling.growth_iters,
     label_key: str | None = None,
@@ -50,6 +53,10 @@ def temporal_coupling(
         The (earlier, later) times to couple. By default, each time and the next.
     condition_key
         A column of obs. Each of its conditions is coupled by itself, along its own times.
+    shared_until
+        The last time before the conditions part: its cells and all earlier ones belong to every condition, whatever
+        their label. By default a first time is shared if it has a label of its own, or none, and every
+        condition has cells at the second.
     growth_key
         A column of prior growth, as a factor per unit of time, such as that of `growth_prior`.
     growth_iters
@@ -70,7 +77,7 @@ def temporal_coupling(
         The blur, relative to the mean cost once the two times' means are aligned.
     rho
         The price of departing from the prior growth, and from an even mass for the later cells, relative to the
-        mean cost. None is balanced. With barcodes or positions it counts double.
+        mean cost. None is balanced. With barcodes or positions it counts double, or more if no mass would move.
     floor
         The least share of an even mass that a later cell receives, since each has an ancestor.
     emphasis

@@ -14,10 +14,11 @@ from .._anndata.expression import Expression, unique_genes
 from ..ot._coupling import safe_inverse
 from ..ot._types import Array
 from ..steps._representation import dense
-from ._trajectories import fates_of, trajectory_weights
+from ._trajectories import masses_of, trajectory_weights
 from ._transitions import adjusted
 
 Genes = str | Sequence[str] | None
+_NOISE_DRAWS = 32
 
 
 def gene_trends(
@@ -89,19 +90,22 @@ def driver_genes(
 
     Returns
     -------
-    For each gene, highest `score` first: the `correlation`, its t `score`, the `pval` and the Benjamini-Hochberg
+    For each gene, highest `score` first: the `correlation`, its t `score`, the `pval` and the Benjamini-Yekutieli
     `pval_adj`. The last two are NaN for a gene that does not vary.
     """
     from scipy.special import stdtr
 
     course = Course.of(adata, key, condition)
     expression, (end, chosen) = expression_of(adata, genes, layer), course.select(cells, label_key, time)
-    fates = fates_of(course, end, np.column_stack([chosen, ~chosen]))[:, 0]
+    masses = masses_of(course, end, np.column_stack([np.ones(adata.n_obs), chosen]))
+    per_mass = np.where(masses[:, 0] > 0, safe_inverse(masses[:, 0]), np.nan)
+    fates = masses[:, 1] * per_mass
     if source is None:
         groups = [track.rows(earlier) for track in course.tracks for earlier in track.routes(end, forward=False)]
     else:
         start = course.times.index(source)
         groups = [track.rows(start) for track in course.between(start, end)]
+    groups = list({rows[0]: rows for rows in groups}.values())  # a time that conditions share counts once
     groups = [kept for rows in groups if len(kept := rows[np.isfinite(fates[rows])])]
     rows, sizes = np.concatenate(groups), np.array([len(rows) for rows in groups])
     strata, freedom = np.repeat(np.arange(len(groups)), sizes), len(rows) - len(groups) - 1
@@ -116,11 +120,36 @@ def driver_genes(
     spread, covariance = np.where(varies, spread, 0), xy.sum(0)
     # Where a sparse gene meets a rare fate, either the textbook variance or the robust one is far too small.
     variance = np.maximum(spread * yy.sum() / freedom, (xxyy - 2 * means * xyy + means**2 * yy).sum(0))
+    # Neighbours have the same descendants, so luck in which of those were sampled does not average out over them.
+    luck = masses_of(course, end, _label_noise(course, end, chosen))
+    luck *= per_mass[:, None]
+    luck[~np.isin(np.arange(adata.n_obs), rows)] = 0
+    for own in groups:
+        luck[own] -= luck[own].mean(0)
+    variance += np.mean(sum(block.T @ luck[run] for run, block in expression.read()) ** 2, axis=1)
     scores = covariance * safe_inverse(np.sqrt(variance)) * varies
     pvals = np.where(varies, 2 * stdtr(freedom, -np.abs(scores)), np.nan)
     correlations = covariance * safe_inverse(np.sqrt(spread * yy.sum()))
-    table = {"correlation": correlations, "score": scores, "pval": pvals, "pval_adj": adjusted(pvals)}
+    # Each gene helped to place the cells, so a null one is a little too sure for the usual adjustment.
+    table = {"correlation": correlations, "score": scores, "pval": pvals, "pval_adj": adjusted(pvals, "by")}
     return pd.DataFrame(table, expression.genes).sort_values("score", ascending=False, kind="stable")
+
+
+def _label_noise(course: Course, end: int, chosen: Array) -> Array:
+    """Cells × draws: what a cell's ancestors do not foretell of its being chosen, with random signs."""
+    residuals = np.zeros(len(chosen))
+    for track in course.at(end):
+        for pair in sorted(pair for pair in track.places if pair[1] == end)[-1:]:
+            plan = track.plan(pair)
+            own, coupling = chosen[plan.columns], plan.coupling
+            expected = coupling.push(coupling.barycenters(own)) * safe_inverse(coupling.marginals[1])
+            residuals[plan.columns] = own - expected
+    # Dealt by name, so that the order of the rows changes no draw.
+    rows = np.flatnonzero(course.codes == end)
+    rows = rows[np.asarray(course.adata.obs_names[rows], str).argsort(kind="stable")]
+    noise = np.zeros((len(chosen), _NOISE_DRAWS), np.float32)
+    noise[rows] = residuals[rows, None] * np.random.default_rng(0).choice(np.int8([-1, 1]), (len(rows), _NOISE_DRAWS))
+    return noise
 
 
 def expression_of(adata: AnnData, genes: Genes, layer: str | None) -> Expression:

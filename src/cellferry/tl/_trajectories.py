@@ -66,11 +66,8 @@ def trajectory_weights(
 ) -> Array:
     """The chosen cells, with their descendants (True) or ancestors (False), scaled to 1 at each time."""
     weights, codes = np.full(len(chosen), np.nan), course.codes
-    for track in course.at(start):
-        weights[track.rows(start)] = own = chosen[track.rows(start)].astype(float)
-        for forward in directions:
-            for time, values in track.spread(own, start, forward):
-                weights[track.rows(time)] = values
+    for forward in directions:
+        weights = np.fmax(weights, course.carried(chosen, start, forward))
     known = np.flatnonzero(np.isfinite(weights))
     if len(directions) == 1 and (codes[known] == start).all():
         side = "starts" if directions[0] else "ends"
@@ -97,36 +94,39 @@ def fate_probabilities(
     codes = course.codes
     end = int(codes.max()) if time is None else course.times.index(time)
     present = np.unique(labels.codes[codes == end])
-    fates = fates_of(course, end, labels.codes[:, None] == present)
+    masses = masses_of(course, end, labels.codes[:, None] == present)
+    totals = masses.sum(1, keepdims=True)
+    fates = np.where(totals > 0, masses * safe_inverse(totals), np.nan)
     columns = pd.Index(labels.categories[present], name=f"{label_key} at {course.times.names[end]}")
     return pd.DataFrame(fates, adata.obs_names, columns)
 
 
-def fates_of(course: Course, end: int, groups: Array) -> Array:
-    """Cells × groups, from masks of cells that between them cover the time `end`."""
-    fates, reached = np.full(groups.shape, np.nan), False
-    for track in course.at(end):
-        fates[track.rows(end)] = own = groups[track.rows(end)]
-        for time, values in track.spread(own, end, forward=False):
-            totals, reached = values.sum(1, keepdims=True), True
-            fates[track.rows(time)] = np.where(totals > 0, values * safe_inverse(totals), np.nan)
-    if not reached:
+def masses_of(course: Course, end: int, values: Array) -> Array:
+    """Values of the cells at the time `end`, pulled back to each earlier time."""
+    if not any(track.routes(end, forward=False) for track in course.at(end)):
         raise ValueError(f"No plan ends at time {course.times.names[end]!r}, so no cell has a fate there.")
-    return fates
+    return course.carried(values, end, forward=False)
 
 
-def transition_entropy(adata: AnnData, *, forward: bool = True, key: str = TEMPORAL) -> pd.Series:
+def transition_entropy(
+    adata: AnnData, *, forward: bool = True, condition: Any = None, key: str = TEMPORAL
+) -> pd.Series:
     """How spread each cell's descendants at the next time are; or if not `forward`, its ancestors at the one before.
+
+    `condition` and `key` are as in `ancestors`. A cell that several conditions share gets its mean over them.
 
     Returns
     -------
     The Shannon entropy in nats, whose exponential is an effective number of cells. It grows with `epsilon` and with
     the cells sampled, so compare it only within a time. It is NaN where there is no such time.
     """
-    entropies = np.full(adata.n_obs, np.nan)
-    for track in Course.of(adata, key).tracks:
-        for pair in sorted(track.places, key=lambda pair: pair[0] - pair[1]):  # the shortest pair has the last word
+    sums, counts = np.zeros((2, adata.n_obs))
+    for track in Course.of(adata, key, condition).tracks:
+        longest_first = sorted(track.places, key=lambda pair: pair[0] - pair[1])
+        for pair in {pair[0 if forward else 1]: pair for pair in longest_first}.values():
             plan = track.plan(pair)
             rows, coupling = (plan.rows, plan.coupling) if forward else (plan.columns, plan.coupling.T)
-            entropies[rows] = row_entropies(coupling)
+            sums[rows] += row_entropies(coupling)
+            counts[rows] += 1
+    entropies = sums / np.where(counts > 0, counts, np.nan)
     return pd.Series(entropies, adata.obs_names, name="entropy")

@@ -83,12 +83,12 @@ class Transitions:
             (np.arange(adata.n_obs), adata.obs_names) if sample_key is None else Cells.of(adata).groups(sample_key)
         )
         replicates = np.asarray(names, str).argsort(kind="stable").argsort()[codes]
-        for time in () if sample_key is None else self.span:
-            if not np.ptp(np.concatenate([replicates[track.rows(time)] for track in tracks])):
-                raise ValueError(
-                    f"obs[{sample_key!r}] has one sample at time {self.course.times.names[time]!r}. "
-                    "Resampling needs at least two at each time, in each condition that is compared."
-                )
+        # One sample at the start is the population that is followed, so only the later ones need replicates.
+        if sample_key is not None and not np.ptp(np.concatenate([replicates[t.rows(self.span[1])] for t in tracks])):
+            raise ValueError(
+                f"obs[{sample_key!r}] has one sample at time {self.course.times.names[self.span[1]]!r}. "
+                "Resampling needs at least two at the target time, in each condition that is compared."
+            )
         chains = []
         for track in tracks:
             route = track.route(*self.span)
@@ -158,7 +158,7 @@ def transition_flows(
     source, target
         One span of time. By default, every pair of times that was coupled.
     sample_key
-        A column of replicates, which are resampled whole.
+        A column of replicates, which are resampled whole. A source time with only one is held fixed.
     n_boot
         The number of resamples, each of which solves the plans again: by default 50 with `sample_key`, and otherwise
         none. Without `sample_key` cells are resampled, which shows only the noise of sampling cells.
@@ -247,10 +247,10 @@ def _completed(flows: pd.DataFrame, pairs: pd.MultiIndex, normalize: Normalize) 
     return flows
 
 
-def adjusted(pvals: Array) -> Array:
-    """Benjamini and Hochberg's adjustment, over the tests that could be made."""
+def adjusted(pvals: Array, method: str = "bh") -> Array:
+    """Benjamini and Hochberg's adjustment, or Yekutieli's ("by"), over the tests that could be made."""
     from scipy.stats import false_discovery_control
 
     out, tested = np.full(len(pvals), np.nan), np.isfinite(pvals)
-    out[tested] = false_discovery_control(pvals[tested])
+    out[tested] = false_discovery_control(pvals[tested], method=method)
     return out
