@@ -2,8 +2,8 @@
 # # Where does a neuron come from?
 #
 # Sequencing destroys a cell, so a time course never shows the same one twice. Here we join eight times of the
-# *C. elegans* embryo by expression alone, trace one sensory neuron, ADL, back to its ancestors, and ask which genes mark
-# them. The worm's lineage is known, so the answer can be checked.
+# *C. elegans* embryo by expression alone, trace one sensory neuron, ADL, back to its ancestors, and ask which genes
+# mark them. The worm's lineage is known, so the answer can be checked.
 
 # %%
 import matplotlib.pyplot as plt
@@ -19,8 +19,8 @@ pd.crosstab(adata.obs["cell_type"], adata.obs["time"])
 # %% [markdown]
 # ## Couple the times
 #
-# The input is raw counts. Each pair of times gets its own PCA and its own plan, and the labels play no part. A ribbon is
-# the flow between two labels.
+# The input is raw counts. Each pair of times gets its own PCA and its own plan, and the labels play no part. A ribbon
+# is the flow between two labels.
 
 # %%
 cf.tl.temporal_coupling(adata, "time")
@@ -41,8 +41,8 @@ cf.metrics.held_out_time(adata, "time").round(2)
 # %% [markdown]
 # ## The ancestors of ADL
 #
-# We take the ADL neurons at 510 minutes, and pull them back through every plan. At 270 minutes, their true ancestors are
-# the cells labelled "ADL_parent".
+# We take the ADL neurons at 510 minutes, and pull them back through every plan. At 270 minutes, their true ancestors
+# are the cells labelled "ADL_parent".
 
 # %%
 cells = adata.obs.assign(weight=cf.tl.ancestors(adata, "ADL", "cell_type", time=510)).query("time == 270")

@@ -148,7 +148,7 @@ def _label_noise(course: Course, end: int, chosen: Array) -> Array:
     rows = np.flatnonzero(course.codes == end)
     rows = rows[np.asarray(course.adata.obs_names[rows], str).argsort(kind="stable")]
     noise = np.zeros((len(chosen), _NOISE_DRAWS), np.float32)
-    noise[rows] = residuals[rows, None] * np.random.default_rng(0).choice(np.int8([-1, 1]), (len(rows), _NOISE_DRAWS))
+    noise[rows] = residuals[rows, None] * np.random.default_rng(0).choice([-1, 1], (len(rows), _NOISE_DRAWS))
     return noise
 
 
