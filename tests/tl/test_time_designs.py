@@ -131,3 +131,10 @@ def test_a_sampled_plan_takes_little_memory_and_draws_only_its_own_pairs(monkeyp
     residuals = later[columns] - plan.barycenters(later)[rows]
     assert np.abs(residuals.mean(0)).max() < 0.05
     assert np.abs(residuals.T @ at(adata, 0).X[rows] / len(rows))[3:, 3:].max() < 0.02
+
+
+def test_labels_come_in_the_order_of_the_other_tables():
+    adata = course()
+    adata.obs["cluster"] = adata.obs["type"].map({"A": "c10", "B": "c2"}).astype(object)
+    cf.tl.temporal_coupling(adata, "day")
+    assert list(cf.tl.transition_table(adata, "cluster")) == ["c2", "c10", "NA"]

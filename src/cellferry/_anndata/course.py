@@ -11,7 +11,8 @@ from anndata import AnnData
 
 from ..ot._types import Array
 from ..steps._resampling import indicator
-from .cells import Cells, _distinct_names, _series, listed, lookup
+from .cells import Cells, _series, listed, lookup
+from .groups import Groups
 from .plans import Plan, StoredPlans, known_as
 from .times import Times
 
@@ -28,12 +29,8 @@ def one_adata(adata: Any) -> Cells:
 
 def labels_of(adata: AnnData, key: str) -> pd.Categorical:
     """A column of obs as text, in the order of its categories, with "NA" where it is missing."""
-    labels = pd.Categorical(_series(lookup(adata.obs, key, "obs")))
-    labels = labels.rename_categories(_distinct_names(labels.categories, f"obs[{key!r}]"))
-    if not labels.isna().any():
-        return labels
-    missing = "NA" if "NA" not in labels.categories else "NA (missing)"
-    return labels.add_categories(missing).fillna(missing)
+    groups = Groups.of(_series(lookup(adata.obs, key, "obs")), adata.n_obs, f"obs[{key!r}]").completed()
+    return pd.Categorical.from_codes(groups.codes, groups.names)
 
 
 @dataclass(frozen=True)

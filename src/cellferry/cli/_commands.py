@@ -98,6 +98,7 @@ def _temporal_options(add: Callable[..., Any]) -> None:
     add("--time-key", metavar="KEY", required=True, help="column of obs: numbers, or an ordered categorical")
     add("--pair", dest="pairs", metavar=("FROM", "TO"), nargs=2, action="append", help="in place of consecutive times")
     add("--condition-key", metavar="KEY", help="couple each value of this column on its own")
+    add("--shared-until", metavar="TIME", help="the last time whose cells belong to every condition")
     growth = "prior growth rates"
     add("--growth-key", metavar="KEY", help=f"column of {growth}")
     add("--score-growth", action="store_true", help=f"take {growth} from proliferation and apoptosis genes")

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 
 from .._anndata.cells import Data, Keys
+from .._anndata.groups import Groups
 from .._log import warn
 from ..ot._types import Array, Seed
-from ._groups import Groups
 from ._label_transfer import VOTERS, accuracies
 from ._lisi import PERPLEXITY, Neighborhoods
 from ._neighbors_kept import neighbors_kept

@@ -1,7 +1,7 @@
 """A coupling summed by groups of cells."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -9,24 +9,13 @@ from anndata import AnnData
 from scipy import sparse
 
 from .. import get
-from .._anndata.cells import listed
+from .._anndata.groups import Groups, Normalize, normalized
 from .._log import warn
 from ..ot import Coupling, SparseCoupling
-from ..ot._checks import require_choice
-from ..ot._coupling import safe_inverse
 from ..ot._threads import blocks
 from ..ot._types import Array
-from ._groups import Groups
 from ._stored import Stored
 
-Normalize = Literal["rows", "columns", "all"] | None
-# The axis that is summed, and what the values then are.
-_NORMS: dict[Normalize, tuple[int | None, str]] = {
-    "rows": (1, "share of the row's mass (rows sum to 1)"),
-    "columns": (0, "share of the column's mass (columns sum to 1)"),
-    "all": (None, "share of all mass (the table sums to 1)"),
-    None: (None, "mass"),
-}
 _BLOCK_VALUES = 2**24
 
 
@@ -99,15 +88,7 @@ class GroupMasses:
 
     def normalized(self, normalize: Normalize) -> pd.DataFrame:
         """The table as shares."""
-        require_choice(normalize, tuple(_NORMS), "normalize")
-        (axis, meaning), table = _NORMS[normalize], self.table.copy()
-        totals = table.to_numpy().sum(axis, keepdims=True)
-        if axis is not None and not totals.all():
-            empty = table.axes[1 - axis][totals.ravel() == 0]
-            warn(f"The {normalize} {listed(empty)} have no mass, so they are 0 and do not sum to 1.")
-        table = table if normalize is None else table * np.broadcast_to(safe_inverse(totals), table.shape)
-        table.attrs["values"] = meaning
-        return table
+        return normalized(self.table, normalize)
 
 
 def _pooled(stored: Stored, rows: Array, columns: Array) -> Coupling:

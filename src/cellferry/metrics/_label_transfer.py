@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._anndata.cells import batch_name
+from .._anndata.groups import Groups
 from .._log import warn
 from ..ot import PointCloud
 from ..ot._checks import as_points, require_count
 from ..ot._kernel import Ban
 from ..ot._neighbors import cheapest
 from ..ot._types import Array, Seed
-from ._groups import Groups
 from ._sampling import MAX_CELLS, sample_size, shuffled
 
 VOTERS = 15

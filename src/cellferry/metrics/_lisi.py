@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._anndata.groups import Groups
 from ..ot._checks import as_points
 from ..ot._threads import blocks, run_all
 from ..ot._types import Array, Seed
-from ._groups import Groups
 from ._sampling import MAX_CELLS, neighbors_of_first, sample_size, shuffled
 
 PERPLEXITY = 30

@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._anndata.groups import Groups
 from ..ot._checks import as_points, require_count
 from ..ot._types import Seed
-from ._groups import Groups
 from ._sampling import MAX_CELLS, neighbors_of_first, sample_size, shuffled
 
 

@@ -10,10 +10,10 @@ from anndata import AnnData
 from scipy import sparse
 
 from .._anndata.cells import Cells, Data, Design, Keys, as_keys, batch_name, lookup
+from .._anndata.groups import Groups
 from .._anndata.results import Slots
 from .._anndata.space import Representation
 from ..ot._types import Array
-from ._groups import Groups
 
 
 @dataclass(frozen=True)

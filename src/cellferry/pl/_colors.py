@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from ..metrics._groups import Groups
+from .._anndata.groups import Groups
 from ..metrics._stored import Stored
 from ..ot._types import Array
 from ._figure import LITERAL, legend

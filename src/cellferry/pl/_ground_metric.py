@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .._anndata.cells import Cells, Data, Keys, as_keys
+from .._anndata.groups import Groups
 from .._anndata.results import Slots
 from .._anndata.space import Representation
-from ..metrics._groups import Groups
 from ..metrics._stored import Stored
 from ..ot._checks import require_count
 from ..ot._types import Array

@@ -8,8 +8,8 @@ import numpy as np
 from anndata import AnnData
 
 from .._anndata.cells import Keys, as_keys, listed
+from .._anndata.groups import Groups
 from .._anndata.results import Slots
-from ..metrics._groups import Groups
 from ..metrics._sampling import MAX_CELLS, sample_size
 from ..metrics._stored import Stored
 from ..ot._checks import require_choice, require_count

@@ -10,7 +10,7 @@ import pandas as pd
 from anndata import AnnData
 
 from .._anndata.course import TEMPORAL, Course, labels_of
-from ..metrics._groups import Groups
+from .._anndata.groups import Groups
 from ..ot import SparseCoupling
 from ..ot._types import Array
 from ..steps._resampling import shares

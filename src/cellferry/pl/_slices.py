@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from .._anndata.cells import Data, Keys, as_keys
+from .._anndata.groups import Groups
 from .._anndata.slices import KEY, StoredSlices
-from ..metrics._groups import Groups
 from ..metrics._stored import Stored
 from ..ot._types import Array, Seed
 from ._colors import Categories, _palette, of_column, of_labels

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._anndata.cells import Cells, listed
+from .._anndata.cells import Cells
 from .._anndata.course import TEMPORAL, Course, labels_of
-from .._log import warn
+from .._anndata.groups import normalized
 from ..ot._checks import require_choice, require_count
 from ..ot._coupling import safe_inverse
 from ..ot._types import Array, Seed
-from ..steps._resampling import Bootstrap, Chain, shares
+from ..steps._resampling import Bootstrap, Chain
 
 Normalize = Literal["rows", "columns", "all"]
 _NORMS: dict[str, tuple[tuple[int, ...], str]] = {
@@ -61,11 +61,8 @@ class Transitions:
     def table(self, normalize: Normalize) -> pd.DataFrame:
         """As shares."""
         require_choice(normalize, tuple(_NORMS), "normalize")
-        (axis, meaning), masses = _NORMS[normalize], self.totals()
-        table = pd.DataFrame(shares(masses.to_numpy(), axis), *masses.axes)
-        if len(axis) == 1 and not (totals := masses.to_numpy().sum(axis)).all():
-            warn(f"The {normalize} {listed(table.axes[-1 - axis[0]][totals == 0])} have no mass, so they are 0.")
-        table.attrs["values"] = meaning
+        table = normalized(self.totals(), normalize)
+        table.attrs["values"] = _NORMS[normalize][1]
         return table
 
     def tidy(self, normalize: Normalize) -> pd.DataFrame:

@@ -2,13 +2,25 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 
-from .._anndata.cells import _distinct_names
+from .._log import warn
+from ..ot._checks import require_choice
+from ..ot._coupling import safe_inverse
 from ..ot._types import Array
+from .cells import _distinct_names, listed
+
+Normalize = Literal["rows", "columns", "all"] | None
+# The axis that is summed, and what the values then are.
+_NORMS: dict[Normalize, tuple[int | None, str]] = {
+    "rows": (1, "share of the row's mass (rows sum to 1)"),
+    "columns": (0, "share of the column's mass (columns sum to 1)"),
+    "all": (None, "share of all mass (the table sums to 1)"),
+    None: (None, "mass"),
+}
 
 
 @dataclass(frozen=True)
@@ -53,13 +65,29 @@ class Groups:
     def shown(self, rows: Any = slice(None)) -> Self:
         """The groups that these cells have, and last a group "NA" for those with none."""
         part = type(self)(self.codes[rows], self.names)
-        part = part._keeping(np.flatnonzero(part.sizes).tolist())
-        if not (missing := part.codes < 0).any():
-            return part
-        name = "NA" if "NA" not in part.names else "NA (missing)"
-        return type(self)(np.where(missing, len(part.names), part.codes), [*part.names, name])
+        return part._keeping(np.flatnonzero(part.sizes).tolist()).completed()
+
+    def completed(self) -> Self:
+        """With a last group "NA", if some cells have none."""
+        if not (missing := self.codes < 0).any():
+            return self
+        name = "NA" if "NA" not in self.names else "NA (missing)"
+        return type(self)(np.where(missing, len(self.names), self.codes), [*self.names, name])
 
     def _keeping(self, order: list[int]) -> Self:
         places = np.full(len(self.names) + 1, -1)
         places[order] = np.arange(len(order))
         return type(self)(places[self.codes], [self.names[group] for group in order])
+
+
+def normalized(masses: pd.DataFrame, normalize: Normalize) -> pd.DataFrame:
+    """A table of the mass between groups, as shares."""
+    require_choice(normalize, tuple(_NORMS), "normalize")
+    (axis, meaning), table = _NORMS[normalize], masses.copy()
+    totals = table.to_numpy().sum(axis, keepdims=True)
+    if axis is not None and not totals.all():
+        empty = table.axes[1 - axis][totals.ravel() == 0]
+        warn(f"The {normalize} {listed(empty)} have no mass, so they are 0 and do not sum to 1.")
+    table = table if normalize is None else table * np.broadcast_to(safe_inverse(totals), table.shape)
+    table.attrs["values"] = meaning
+    return table
