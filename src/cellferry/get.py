@@ -18,17 +18,17 @@ from .steps._transport import PRESETS
 __all__ = ["cellrank_couplings", "coupling"]
 
 
-def coupling(adata: Data, key: str, source: Any, target: Any, *, group: Any = "") -> Coupling:
+def coupling(adata: Data, key: str, source: Any, target: Any, *, condition: Any = "") -> Coupling:
     """The coupling of `source` to `target` (batches, times or slices) in the result `key`, both in `adata`'s order.
 
-    `group` names the condition, where a time course was coupled for each. A result that several AnnData objects
+    `condition` names one, where a time course was coupled for each. A result that several AnnData objects
     share needs the list of them. Cells may have been reordered since, but not dropped.
 
     Between batches, the mass is the matched share of the source cells that has partners in the target, so at most 1.
     """
     slots, parts = Slots.of(key), Cells.of(adata).parts
     if "plans" in slots.record(parts[0]):
-        return StoredPlans.of(adata, key).find(source, target, group).coupling
+        return StoredPlans.of(adata, key).find(source, target, condition).coupling
     if len(parts) > 1:
         raise ValueError("After a fit to several AnnData objects, the coupling is in the pipeline's coupling_.")
     return _between_batches(parts[0], slots, source, target)

@@ -75,3 +75,10 @@ def test_patients_and_clones():
     assert load("melanoma").obs.groupby("patient", observed=True)["sample"].nunique()["P1"] == 3
     times = load("weinreb_clones").obs.groupby("clone", observed=True)["time"].nunique()
     assert (len(times), (times > 1).sum()) == (339, 126)
+
+
+def test_guos_markers_are_high_in_their_lineages():
+    with cached_or_skipped():
+        adata = cf.datasets.guo_embryo()
+    means = adata.to_df().groupby(adata.obs["cell_type"], observed=True).mean().loc[["64 TE", "64 EPI", "64 PE"]]
+    assert list(means[["Cdx2", "Sox2", "Gata4"]].idxmax()) == ["64 TE", "64 EPI", "64 PE"]

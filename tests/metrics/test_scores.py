@@ -91,13 +91,13 @@ def test_label_transfer_equals_scikit_learn(rng, reference):
 @pytest.mark.parametrize("names", ["ab", "ba"])
 def test_the_nearest_voter_breaks_a_tie(names):
     labels = [names[0], names[1], names[0]]
-    assert label_transfer_accuracy([0, 3, 1], labels, [0, 0, 1], reference=0, k=2) == 1
-    assert label_transfer_accuracy([0, 3, 2], labels, [0, 0, 1], reference=0, k=2) == 0
+    assert label_transfer_accuracy([0, 3, 1], labels, [0, 0, 1], reference=0, n_neighbors=2) == 1
+    assert label_transfer_accuracy([0, 3, 2], labels, [0, 0, 1], reference=0, n_neighbors=2) == 0
 
 
 def test_unlabelled_cells_and_private_types_are_not_scored():
     points, batches = [0, 10, 0.1, 0.11, 10.1, 50], [0, 0, 1, 0, 1, 1]
-    assert label_transfer_accuracy(points, ["a", "b", "a", None, "b", "private"], batches, k=1) == 1
+    assert label_transfer_accuracy(points, ["a", "b", "a", None, "b", "private"], batches, n_neighbors=1) == 1
 
 
 def test_a_sample_never_misses_a_rare_type(rng):

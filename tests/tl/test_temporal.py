@@ -185,8 +185,8 @@ def test_conditions_are_coupled_apart_along_their_own_times():
     second = second[second.obs["day"] != 1]
     adata = ad.concat([first, second])
     cf.tl.temporal_coupling(adata, "day", condition_key="arm")
-    np.testing.assert_allclose(unit(cf.get.coupling(adata, "temporal", 0, 1, group="wt")), plan_of(first))
-    np.testing.assert_allclose(unit(cf.get.coupling(adata, "temporal", 0, 2, group="k/o")), plan_of(second, 0, 2))
+    np.testing.assert_allclose(unit(cf.get.coupling(adata, "temporal", 0, 1, condition="wt")), plan_of(first))
+    np.testing.assert_allclose(unit(cf.get.coupling(adata, "temporal", 0, 2, condition="k/o")), plan_of(second, 0, 2))
     np.testing.assert_allclose(cf.tl.transition_table(adata, "type", condition="k/o"), table_of(second))
     assert np.isfinite(cf.tl.fate_probabilities(adata, "type")).all(axis=None)
 

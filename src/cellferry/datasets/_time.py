@@ -46,6 +46,8 @@ def guo_embryo() -> AnnData:
     `obs["cell_stage"]` is the embryo's number of cells, and `obs["time"]` its log₂: the rounds of division.
     `obs["cell_type"]` is the stage, and from 32 cells on also the lineage: inner cell mass (ICM), trophectoderm (TE),
     epiblast (EPI) or primitive endoderm (PE).
+
+    The source's values fall as expression rises, as cycle thresholds do: Cdx2 is lowest in TE. Their sign is reversed.
     """
     values = pd.read_csv(*fetch("guo_embryo"), index_col=0)
     stages = np.array([int(label.split()[0]) for label in values.index])
@@ -54,7 +56,7 @@ def guo_embryo() -> AnnData:
         {"time": np.log2(stages), "cell_stage": stages, "cell_type": types}, numbered("cell_", len(values), first=0)
     )
     return tidy(
-        values,
+        -values,
         obs,
         values.columns,
         study="Guo et al. 2010, PubMed 20412781, as shipped with GrandPrix.",

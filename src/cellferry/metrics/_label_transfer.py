@@ -25,11 +25,11 @@ def label_transfer_accuracy(
     *,
     reference: Any = None,
     balanced: bool = False,
-    k: int = VOTERS,
+    n_neighbors: int = VOTERS,
     max_cells: int | None = MAX_CELLS,
     rng: Seed = 0,
 ) -> float:
-    """The share of cells whose label wins the vote of their `k` nearest cells in other batches.
+    """The share of cells whose label wins the vote of their `n_neighbors` nearest cells in other batches.
 
     Cells with NaN neither vote nor are scored. A cell whose label no voter has cannot be right, and is not scored.
 
@@ -43,24 +43,24 @@ def label_transfer_accuracy(
         The one batch that votes, for all the others. By default each batch is predicted from the rest.
     balanced
         Average over the types, so that rare ones count as much as common ones.
-    k
+    n_neighbors
         The number of voters. The nearest of them breaks a tie.
     max_cells, rng
         Score a sample of about this many cells, of every type, against all.
     """
     points = as_points(points, "points")
     types, groups = Groups.of(labels, len(points), "labels"), Groups.of_batches(batches, len(points))
-    if (scores := accuracies(points, types, groups, reference, k, max_cells, rng)) is None:
+    if (scores := accuracies(points, types, groups, reference, n_neighbors, max_cells, rng)) is None:
         where = "two batches" if reference is None else "both the reference and another batch"
         raise ValueError(f"No label occurs in {where}, so none can be transferred.")
     return scores[bool(balanced)]
 
 
 def accuracies(
-    points: Array, types: Groups, batches: Groups, reference: Any, k: int, max_cells: int | None, rng: Seed
+    points: Array, types: Groups, batches: Groups, reference: Any, n_neighbors: int, max_cells: int | None, rng: Seed
 ) -> tuple[float, float] | None:
     """The plain and the balanced accuracy, or None if no cell can be scored."""
-    require_count(k, "k")
+    require_count(n_neighbors, "n_neighbors")
     order = shuffled(points, rng)
     voters = cells = order[types.codes[order] >= 0]
     if reference is not None:
@@ -72,8 +72,10 @@ def accuracies(
     cells = cells[available[batches.codes[cells], types.codes[cells]] > 0]
     if not len(cells):
         return None
-    if (fewest := available.sum(1)[batches.codes[cells]].min()) < k:
-        warn(f"Some cells have only {fewest} labelled cells to take a label from, fewer than k={k}. Lower k.")
+    if (fewest := available.sum(1)[batches.codes[cells]].min()) < n_neighbors:
+        warn(
+            f"Some cells have only {fewest} labelled cells to take a label from. Lower n_neighbors from {n_neighbors}."
+        )
     present, sizes = np.unique(types.codes[cells], return_counts=True)
     # Half the sample is shared evenly among the types, so that a rare one is never missed.
     count = sample_size(len(cells), max_cells)
@@ -81,7 +83,9 @@ def accuracies(
     by_type = np.split(cells[np.argsort(types.codes[cells], kind="stable")], np.cumsum(sizes)[:-1])
     cells = np.concatenate([rows[:quota] for rows, quota in zip(by_type, quotas, strict=True)])
     own_batch = Ban(batches.codes[cells], batches.codes[voters], equal=True)
-    found, _ = cheapest(PointCloud(points[cells], points.take(voters, 0)).banning(own_batch), min(k, len(voters)))
+    found, _ = cheapest(
+        PointCloud(points[cells], points.take(voters, 0)).banning(own_batch), min(n_neighbors, len(voters))
+    )
     truth = types.codes[cells]
     right = _winners(np.append(types.codes[voters], -1)[found]) == truth
     recalls = np.bincount(truth, right)[present] / np.bincount(truth)[present]

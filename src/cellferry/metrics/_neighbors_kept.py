@@ -14,11 +14,11 @@ def neighbors_kept(
     after: ArrayLike,
     batches: ArrayLike | None = None,
     *,
-    k: int = 15,
+    n_neighbors: int = 15,
     max_cells: int | None = MAX_CELLS,
     rng: Seed = 0,
 ) -> float:
-    """The share of a cell's `k` nearest cells within its batch that are still so afterwards, averaged over cells.
+    """The share of a cell's nearest cells within its batch that are still so afterwards, averaged over cells.
 
     Parameters
     ----------
@@ -26,13 +26,13 @@ def neighbors_kept(
         The same cells, in any two spaces.
     batches
         Each cell's batch. By default they are all one.
-    k
+    n_neighbors
         In a small batch it is lowered to half the other cells, or all would be kept whatever happened.
         Batches of one or two cells are left out.
     max_cells, rng
         Score a sample of this many cells, against all.
     """
-    require_count(k, "k")
+    require_count(n_neighbors, "n_neighbors")
     before, after = as_points(before, "before"), as_points(after, "after")
     if len(before) != len(after):
         raise ValueError(f"before and after must hold the same cells, but have {len(before)} and {len(after)} rows.")
@@ -44,7 +44,7 @@ def neighbors_kept(
     codes, count, kept = groups.codes[order], sample_size(len(order), max_cells), 0.0
     for batch, sampled in zip(*np.unique(codes[:count], return_counts=True), strict=True):
         rows = order[codes == batch]
-        size = min(k, (len(rows) - 1) // 2)
+        size = min(n_neighbors, (len(rows) - 1) // 2)
         both = np.sort(np.hstack([neighbors_of_first(x.take(rows, 0), sampled, size)[0] for x in (before, after)]))
         kept += np.count_nonzero(both[:, 1:] == both[:, :-1]) / size
     return float(kept / count)
