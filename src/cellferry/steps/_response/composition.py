@@ -19,7 +19,7 @@ from .gaussian import gaussian_map
 RHO = 0.35
 _REPRESENTATIVES = 500
 _EPSILON, _TOL, _ITERATIONS = 0.03, 5e-3, 200
-_ROUNDS = 3
+_ROUNDS, _SETTLED = 3, 1e-3
 # No pair costs more than this many rho. So a type that moves far keeps its weight and pairs with the treated cells
 # that are left over, while shares may still differ by a factor of exp(3).
 _CEILING = 3
@@ -51,9 +51,12 @@ def evened(sample: Sample, rho: float) -> Sample:
 
 
 def _aligned(sample: Sample, shift: Array, rho: float) -> _Match:
+    scale = spread(sample.x, sample.a)
     for _ in range(_ROUNDS):
         match = _match(replace(sample, x=sample.x + shift), rho)
         shift = shift + match.shift
+        if match.shift @ match.shift < _SETTLED * scale:
+            break
     return match
 
 
@@ -64,7 +67,8 @@ def _match(sample: Sample, rho: float) -> _Match:
     excess = ((squares - np.median(nearest[0])) / spread(sample.x, sample.a)).astype(np.float32)
     cost = MatrixCost(np.clip(excess, -_CEILING * rho, _CEILING * rho))
     problem = pose(cost, sample.a, sample.b, epsilon=_EPSILON, rho=rho, scale=1.0)
-    plan = sinkhorn(problem, _TOL, _ITERATIONS)
+    # So soft a marginal converges in a few steps from any start.
+    plan = sinkhorn(problem, _TOL, _ITERATIONS, np.zeros(len(sample.y)))
     near = plan.rounded() * (excess < _CEILING * rho)
     sent, received = near.sum(1, dtype=float), near.sum(0, dtype=float)
     shift = received @ sample.y / received.sum() - sent @ sample.x / sent.sum()
