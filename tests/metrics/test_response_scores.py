@@ -67,6 +67,30 @@ def test_a_hidden_types_own_response_cannot_be_known():
     assert 0.4 < table.loc["t0", "gene_correlation"] < 0.6
 
 
+def test_hidden_treated_cells_reach_neither_the_pca_nor_the_map(monkeypatch):
+    adata, fits, fit = trial(), [], cf.ResponsePrediction.fit
+
+    def recorded(self, *args, **options):
+        [model] = fit(self, *args, **options).models_.values()
+        fits.append((model.space.to_uns(), model.map.to_arrays(), model.genes.decoder.to_arrays()))
+        return self
+
+    monkeypatch.setattr(cf.ResponsePrediction, "fit", recorded)
+    for _ in range(2):
+        score(adata, sample_key="patient", method="auto")
+        adata.X[(adata.obs["patient"] == "p0") & (adata.obs["condition"] == "drug"), 7] += 9
+    np.testing.assert_equal(fits[0], fits[3])
+    assert not np.allclose(fits[1][0]["components"], fits[4][0]["components"])
+
+
+def test_a_treatment_that_one_patient_had_does_not_stop_the_others():
+    adata = trial(conditions=["control", "drug", "a/b"])
+    adata = adata[(adata.obs["condition"] != "a/b") | (adata.obs["patient"] == "p0")]
+    with pytest.warns(UserWarning, match="'a/b' is not scored on 'p0'"):
+        table = score(adata, sample_key="patient")
+    assert table["treatment"].tolist() == ["drug"] * 9
+
+
 def test_backed_cells_in_fewer_folds(tmp_path):
     (adata := trial(4)).write_h5ad(tmp_path / "trial.h5ad")
     backed = ad.read_h5ad(tmp_path / "trial.h5ad", backed="r")

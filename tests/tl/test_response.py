@@ -130,13 +130,59 @@ def test_a_new_type_is_flagged(train):
         predict(train, result[result.obs["type"] == "t3"])
 
 
+@pytest.mark.parametrize("store", [np.asarray, sparse.csr_matrix])
+def test_a_new_type_is_flagged_by_genes_outside_the_pca(store, tmp_path):
+    rng = np.random.default_rng(0)
+    train, unseen = trial(size=60), trial(2, conditions=["control"], seed=5)
+    new = np.arange(unseen.n_obs) % 3 == 0
+    for adata in (train, unseen):
+        means = 5 * np.exp(adata.X)
+        means[:, 50:] = 0.01 if adata is train else np.where(new, 20, 0.01)[:, None]
+        adata.X = store(np.log1p(rng.poisson(means)))
+    result = predict(train, unseen, mask_var=np.arange(60) < 50, n_pcs=10)
+    assert result.obs["response_novel"][new].mean() > 0.95
+    assert result.obs["response_novel"][~new].mean() < 0.05
+    result[:1].copy().write_zarr(tmp_path / "map.zarr")
+    again = cf.tl.apply_response(ad.read_zarr(tmp_path / "map.zarr"), unseen[::-7, ::-1], copy=True)
+    np.testing.assert_allclose(again.obs["response_novelty"], result.obs["response_novelty"][::-7], atol=1e-3)
+
+
+def test_cells_of_an_unknown_condition_are_not_taken_for_controls(train, unseen):
+    unseen.obs["condition"] = np.resize(np.array(["control", "other drug", None], object), unseen.n_obs)
+    with pytest.warns(UserWarning, match="no condition 'other drug'"):
+        result = predict(train, unseen)
+    np.testing.assert_array_equal(result.obs["response_size"].isna(), unseen.obs["condition"] == "other drug")
+    unseen.obs["condition"] = "Drug"
+    with pytest.raises(ValueError, match="No cell is 'control'"):
+        predict(train, unseen)
+
+
+def test_a_dose_may_be_an_integer_in_one_object_and_a_float_in_the_other(train):
+    unseen = train.copy()
+    train.obs["condition"] = (train.obs["condition"] == "drug") * 10
+    unseen.obs["condition"] = train.obs["condition"].astype(float)
+    np.testing.assert_array_equal(
+        predict(train, unseen, control=0).obs["response_size"].isna(), train.obs["condition"] > 0
+    )
+
+
+@pytest.mark.parametrize(("size", "kind"), [(30, "Blend"), (150, "LocallyAffine")])
+def test_one_large_sample_is_not_cross_validated(size, kind):
+    x, y, new, truth = types(4, (size,) * 3, (size,) * 3)
+    result = from_points(x, y, new, method="auto")
+    assert result.uns["response"]["map"]["kind"] == kind
+    assert unexplained(result.obsm["X_response"], truth) < 0.05
+
+
 def test_order_names_and_storage_do_not_matter(train, unseen):
     expected = predict(train, unseen, method="auto", genes=True)
     other = train[::-1].copy()
     other.obs["patient"] = other.obs["patient"].map({"p0": 9, "p1": 1, "p2": 5}).astype(int)
     other.obs["condition"] = (other.obs["condition"] == "drug") * 0.5
     other.X = sparse.csc_matrix(other.X)
-    result = predict(other, unseen[::-1, ::-1], method="auto", genes=True, control=0)[::-1, ::-1]
+    dosed = unseen[::-1, ::-1].copy()
+    dosed.obs["condition"] = 0
+    result = predict(other, dosed, method="auto", genes=True, control=0)[::-1, ::-1]
     np.testing.assert_allclose(result.obsm["X_response"], expected.obsm["X_response"], atol=1e-3)
     np.testing.assert_allclose(result.layers["response"], expected.layers["response"], atol=1e-3)
     parts = [train[train.obs["condition"] == name] for name in ("drug", "control")]
@@ -179,6 +225,15 @@ def test_interferon_genes_lead_from_raw_counts():
         cf.metrics.energy_distance(v[control], points[~control]) for v in (points, result.obsm["response_input"])
     ]
     assert distances[0] < 0.02 * distances[1]
+
+
+def test_genes_from_counts_stay_within_what_was_measured():
+    adata = cf.datasets.kang()
+    hidden = (adata.obs["cell_type"] == "CD16 Mono").to_numpy()
+    result = predict(adata[~hidden], adata[hidden], sample_key=None, genes=True)
+    assert result.layers["response"].max() < np.log1p(1e4)
+    means = result[:, "CXCL10"].to_df("response").groupby(result.obs["condition"], observed=True).mean()["CXCL10"]
+    assert means["control"] == pytest.approx(means["stimulated"], rel=0.2)
 
 
 @pytest.mark.parametrize("method", ["factored", "entropic"])
@@ -227,6 +282,25 @@ def test_bad_data_say_why(train, unseen):
         cf.tl.rank_response_genes(from_points(*gaussians(2, n=50)[:3]))
     with pytest.raises(ValueError, match="genes=True"):
         from_points(*np.random.default_rng(0).normal(size=(3, 12, 1100)))
+
+
+def test_cells_on_another_scale_are_refused():
+    import scanpy as sc
+
+    counts = cf.datasets.kang()[::6, :600].copy()
+
+    def logged(total):
+        return sc.pp.log1p(sc.pp.normalize_total(counts, target_sum=total, copy=True), copy=True)
+
+    stored = predict(counts, counts, sample_key=None, method="gaussian")
+    again = cf.tl.apply_response(stored, logged(1e4), copy=True)
+    np.testing.assert_allclose(again.obsm["X_response"], stored.obsm["X_response"], atol=1e-3)
+    with pytest.raises(ValueError, match="normalised to 500 counts, but the training cells to 10000"):
+        cf.tl.apply_response(stored, logged(500))
+    scaled = logged(1e4)
+    scaled.X = sc.pp.scale(scaled.X.toarray())
+    with pytest.raises(ValueError, match="hold counts, but the training cells were scaled"):
+        predict(scaled, counts, sample_key=None, method="gaussian")
 
 
 def test_separate_pcas_are_refused(train, unseen):

@@ -1,7 +1,6 @@
 """Which cells are controls, which had each treatment, and which come from one patient."""
 
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -61,9 +60,16 @@ def labels_of(cells: Cells, key: str) -> pd.Categorical:
     return pd.Categorical.from_codes(*cells.column(key))
 
 
+def spellings(value: Any) -> list[str]:
+    """A condition as text, in each form that it may have: a dose of 0 in one object may be 0.0 in another."""
+    try:
+        number = float(str(value))
+    except ValueError:
+        return [str(value)]
+    return [str(value), str(number), str(number).removesuffix(".0")]
+
+
 def _named(value: Any, names: list[str], role: str, key: str) -> str:
-    # A dose or a time of 0 may be stored as 0.0.
-    spellings = [str(value), *([str(float(value)), f"{value:g}"] if isinstance(value, Real) else [])]
-    if not (found := [name for name in spellings if name in names]):
+    if not (found := [name for name in spellings(value) if name in names]):
         raise KeyError(f"{role}={value!r} is not a condition in obs[{key!r}]. Pass one of {listed(names)}.")
     return found[0]

@@ -8,15 +8,16 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._anndata.cells import Cells, Keys, as_keys
+from .._anndata.cells import Cells, Keys, as_keys, listed
 from .._anndata.conditions import Conditions, labels_of
-from .._log import progress
+from .._log import progress, warn
 from ..ot._checks import require_count
 from ..ot._types import Array
 from ..pipelines import ResponsePrediction
 from ..pipelines._response_model import ResponseModel, one
 from ..steps._batches import canonical_order
 from ..steps._response.base import evenly
+from ..steps._response.cohort import FEWEST_CELLS
 from ..steps._response.decoder import gene_means
 from ._two_sample import energy_distance, mmd
 
@@ -38,7 +39,8 @@ def held_out_response(
 ) -> pd.DataFrame:
     """Hide patients or types in turn, predict their response, and compare it with their treated cells.
 
-    The PCA and the map are fitted anew in each fold, without the hidden cells. `adata` is left as it is.
+    The PCA and the map are fitted anew in each fold, without the hidden cells. `adata` is left as it is. What you
+    computed beforehand, `use_rep` or `var["highly_variable"]`, has seen them.
 
     Parameters
     ----------
@@ -74,6 +76,11 @@ def held_out_response(
     rows: list[dict[str, Any]] = []
     for hidden in progress(_folds(units, n_folds), "Folds"):
         groups = {name: _groups(table[hidden], conditions.control, name, min_cells) for name in conditions.treatments}
+        left = table["condition"][~hidden].value_counts()
+        for name in conditions.treatments:
+            if groups[name] and min(left[name], left[conditions.control]) < FEWEST_CELLS:
+                warn(f"{name!r} is not scored on {listed(units[hidden].unique())}: too few cells are left to fit on.")
+                groups[name] = {}
         if wanted := [name for name, found in groups.items() if found]:
             seen = adata[~hidden].to_memory() if adata.isbacked else adata[~hidden]
             for model in pipeline.fit(seen, condition_key, control=control, treated=wanted).models_.values():

@@ -16,7 +16,8 @@ from .._log import info
 from ..ot._checks import require_choice, require_count, require_positive
 from ..ot._devices import require_device
 from ..ot._types import Array, Device, Seed
-from ..steps import BlendedMap, ConvexMap, EntropicMap, FactoredMap, GaussianMap, MongeGapMap, Sample, TransportMap
+from ..steps import ConvexMap, EntropicMap, FactoredMap, GaussianMap, MongeGapMap, TransportMap
+from ..steps._response.blend import AutomaticMap
 from ..steps._response.cohort import FEWEST_CELLS, Cohort
 from ..steps._response.composition import RHO
 from ..steps._response.decoder import GeneDecoder
@@ -26,7 +27,7 @@ from ._response_model import Genes, ResponseModel, ResponseSlots, first_pc, one,
 
 Method = Literal["auto", "gaussian", "entropic", "factored", "convex", "monge_gap"] | TransportMap
 _MAPS: dict[str, Callable[[], TransportMap]] = {
-    "auto": BlendedMap,
+    "auto": AutomaticMap,
     "gaussian": GaussianMap,
     "entropic": EntropicMap,
     "factored": FactoredMap,
@@ -82,7 +83,8 @@ class ResponsePrediction:
             "first_pc": first_pc(cells) if self.use_rep == "X_pca" else {},
             "all_treatments": np.array(sorted(set(conditions.labels.categories) - {conditions.control}), object),
         }
-        models = {}
+        # An embedding of the user's must serve new cells that have other genes, or none.
+        models, read = {}, None if expression is None or space.axes is None else expression.read
         for key, name, rows in zip(keys, conditions.treatments, pairs, strict=True):
             cohort, genes = Cohort.of(points, rows, self.rho, self.max_cells), None
             info(f"fitting {name!r} on {sum(map(len, cohort.rows))} cells in {len(rows)} samples")
@@ -90,7 +92,7 @@ class ResponsePrediction:
                 decoder = GeneDecoder.fit(cohort, expression.read, len(cells), np.random.default_rng(seed))
                 genes = Genes(expression.genes, expression.target_sum, self.use_rep == "X", decoder)
             fitted = method.fit(cohort.samples, rng=seed, device=self.device)
-            novelty = Novelty.of(Sample.pooled(cohort.samples).x, self.device)
+            novelty = Novelty.of(points, cohort.rows[0], read, np.random.default_rng(seed), self.device)
             models[key] = ResponseModel(
                 space, fitted, novelty, genes, details | {"treatment": name, "n_samples": len(rows)}
             )

@@ -8,9 +8,10 @@ import pandas as pd
 from anndata import AnnData
 
 from .._anndata.cells import Cells, listed, lookup
-from .._anndata.conditions import labels_of
+from .._anndata.conditions import labels_of, spellings
 from .._anndata.expression import Expression, positions
 from .._anndata.results import Slots, require_writable, write
+from .._anndata.source import Source
 from .._anndata.space import Space, dense_checked
 from .._log import warn
 from .._settings import settings
@@ -21,6 +22,7 @@ from ..steps._response.decoder import GeneDecoder
 from ..steps._response.novelty import Novelty
 
 TOOL = "ResponsePrediction"
+_CHECKED_CELLS, _SCALE_TOLERANCE = 100, 1.5
 
 
 class ResponseSlots(Slots):
@@ -54,7 +56,17 @@ class Genes:
     def expression(self, cells: Cells, layer: str | None) -> Expression:
         """Other cells' values, in the order and on the scale of the training cells'."""
         require_same_genes(self.names, cells.parts[0])
-        return Expression.of(cells, self.names, layer, self.target_sum, as_given=self.as_given)
+        expression = Expression.of(cells, self.names, layer, self.target_sum, as_given=self.as_given)
+        _require_same_scale(expression.sources[0], self.target_sum)
+        return expression
+
+    def predicted(self, values: Array, features: Array, columns: Any = slice(None)) -> Array:
+        """Cells' own values of some genes, plus the change that their `decoder.features` give."""
+        changed = values + features.astype(np.float32) @ self.decoder.loadings[:, columns]
+        if not self.target_sum:
+            return changed
+        # Induction saturates. On the log scale, a cell that starts high would end with more counts than it has in all.
+        return np.minimum(changed, np.maximum(values, self.decoder.peaks[columns]))
 
 
 @dataclass(frozen=True)
@@ -71,8 +83,27 @@ class ResponseModel:
 
     def labelled(self, cells: Cells, names: Any) -> Array:
         """A mask of the cells that have one of these conditions. Without that column, none has."""
-        key = self.details["params"]["condition_key"]
+        key, names = self.details["params"]["condition_key"], [form for name in names for form in spellings(name)]
         return labels_of(cells, key).isin(names) if key in cells.parts[0].obs else np.zeros(len(cells), bool)
+
+    def untreated(self, cells: Cells) -> Array:
+        """A mask of the cells to predict: the controls, and those with no condition."""
+        key, control = self.details["params"]["condition_key"], self.details["control"]
+        if key not in cells.parts[0].obs:
+            return np.ones(len(cells), bool)
+        labels = labels_of(cells, key)
+        untreated = labels.isna() | self.labelled(cells, [control])
+        if not untreated.any():
+            raise ValueError(
+                f"No cell is {control!r} in obs[{key!r}], which has {listed(labels.categories)}, so all count as "
+                "treated already. Pass control cells, or drop that column to predict for every cell."
+            )
+        if (unknown := ~untreated & ~self.labelled(cells, self.details["all_treatments"])).any():
+            warn(
+                f"The training cells had no condition {listed(labels[unknown].unique())}, so these cells count as "
+                f"treated and are not predicted. If they are untreated, label them {control!r} in obs[{key!r}]."
+            )
+        return untreated
 
     def predict(self, cells: Cells, slots: ResponseSlots, layer: str | None, genes: bool, device: Device) -> dict:
         """The entries for `write`."""
@@ -80,17 +111,14 @@ class ResponseModel:
             require_same_genes(self.space.genes, cells.parts[0])
         _require_same_pca(self.details["first_pc"], cells.parts[0])
         start = self.space.place(cells, layer)
-        moving = ~self.labelled(cells, self.details["all_treatments"])
-        if not moving.any():
-            raise ValueError(
-                f"Every cell is treated already, by obs[{self.details['params']['condition_key']!r}]. Pass control "
-                "cells, or drop that column to treat these again."
-            )
+        moving = self.untreated(cells)
         end, scores = start.copy(), np.full(len(start), np.nan, np.float32)
         end[moving] = self.map.transport(start[moving], device)
         if not np.isfinite(end).all():
             raise ValueError("The map gave coordinates that are not finite. Check that the cells' units are the same.")
-        scores[moving] = self.novelty.scores(start[moving], device)
+        expression = self.require_genes().expression(cells, layer) if genes or self.space.genes is not None else None
+        read = None if expression is None else expression.read
+        scores[moving] = self.novelty.scores(start, np.flatnonzero(moving), read, device)
         if (share := np.mean(scores[moving] > 1)) > 0.5:
             warn(
                 f"{share:.0%} of the cells are unlike any control cell of the training data, so their response is "
@@ -105,8 +133,8 @@ class ResponseModel:
                 slots.novel: scores > 1,
             },
         }
-        if genes:
-            entries["layers"] = {slots.name: [self._predicted_genes(cells, layer, start, end, moving)]}
+        if genes and expression is not None:
+            entries["layers"] = {slots.name: [self._predicted_genes(expression, start, end, moving)]}
         return entries
 
     def require_genes(self) -> Genes:
@@ -115,13 +143,12 @@ class ResponseModel:
             raise ValueError("The training cells had no X, so the map knows no genes. Fit again with X or a layer.")
         return self.genes
 
-    def _predicted_genes(self, cells: Cells, layer: str | None, start: Array, end: Array, moving: Array) -> Array:
-        genes = self.require_genes()
-        expression, columns = genes.expression(cells, layer), positions(cells.parts[0], genes.names)
-        out = np.empty(cells.parts[0].shape, np.float32)
+    def _predicted_genes(self, expression: Expression, start: Array, end: Array, moving: Array) -> Array:
+        genes, adata = self.require_genes(), expression.cells.parts[0]
+        out, columns = np.empty(adata.shape, np.float32), positions(adata, genes.names)
         for rows, block in expression.read():
             features = genes.decoder.features(start[rows], end[rows]) * moving[rows, None]
-            out[rows, columns] = dense(block) + features.astype(np.float32) @ genes.decoder.loadings
+            out[rows, columns] = genes.predicted(dense(block), features)
         return out
 
     def write(self, cells: Cells, slots: ResponseSlots, layer: str | None, entries: dict) -> None:
@@ -208,6 +235,23 @@ def require_same_genes(genes: pd.Index, adata: AnnData) -> None:
             f"The new cells and the training cells have differing genes: {listed(odd, 5)} are in only one of them. "
             "Subset both to their shared genes, train.var_names.intersection(unseen.var_names), and fit on those."
         )
+
+
+def _require_same_scale(source: Source, target_sum: float) -> None:
+    """Counts are brought to the training cells' scale, if those have one. Other values must be on it already."""
+    remedy = "Pass counts for both, or normalise both alike."
+    if source.factors is not None and not target_sum:
+        raise ValueError(f"The new cells hold counts, but the training cells were scaled or corrected. {remedy}")
+    if source.factors is None and target_sum:
+        with np.errstate(over="ignore", invalid="ignore"):
+            totals = np.expm1(dense(source.sample()[:_CHECKED_CELLS])).sum(1, dtype=float)
+            # Unequal totals are of some genes only, and differ between types.
+            are_equal = len(totals := totals[totals > 0]) > 1 and np.ptp(totals) < 0.01 * totals[0]
+        if are_equal and not 1 / _SCALE_TOLERANCE < totals[0] / target_sum < _SCALE_TOLERANCE:
+            raise ValueError(
+                f"The new cells were normalised to {totals[0]:.0f} counts, but the training cells to {target_sum:.0f}. "
+                + remedy
+            )
 
 
 def first_pc(cells: Cells) -> dict[str, Array]:

@@ -141,7 +141,7 @@ def response_genes(
     expression = known.expression(stored.cells, stored.model.details["params"].get("layer")).select(columns)
     measured = np.concatenate([dense(block) for _, block in expression.read()])
     values = {name: measured[rows] for name, rows in stages.items()}
-    values["predicted"] = values["control"] + features @ known.decoder.loadings[:, columns]
+    values["predicted"] = known.predicted(values["control"], features, columns)
     groups = Groups(np.zeros(adata.n_obs, int), [""])
     if label_key is not None:
         groups = Stored(stored.cells, stored.slots, []).groups(label_key).shown()

@@ -44,8 +44,8 @@ def predict_response(
     train
         Control and treated cells: an AnnData, or a list or dict of them. It is left as it is.
     unseen
-        The cells to predict for; it may be `train` itself. Those that its `obs[condition_key]` marks as treated
-        stay where they are, and serve plots as the observed cells.
+        The cells to predict for; it may be `train` itself. Those with any condition but the control in its
+        `obs[condition_key]` stay where they are, and serve plots as the observed cells.
     condition_key
         The column of `train.obs` with the conditions.
     control, treated
@@ -54,8 +54,9 @@ def predict_response(
     sample_key
         The column of patients. Cells are then coupled within each, and the map is chosen on held-out patients.
     method
-        "gaussian", "entropic" or "factored"; "auto" for the best of those or a blend, by cross-validation; with the
-        `neural` extra, "convex" or "monge_gap". To set a map's options, pass the object from `cellferry.steps`.
+        "gaussian", "entropic" or "factored"; "auto" for the best of those or a blend, by cross-validation (for one
+        large sample, "factored"); with the `neural` extra, "convex" or "monge_gap". To set a map's options, pass the
+        object from `cellferry.steps`.
     genes
         Also predict the genes, into a dense layer on the log scale.
     rho
@@ -83,7 +84,7 @@ def predict_response(
     `obsm["response_vector"]`, `obs["response_size"]`
         Their difference, and its length; that is NaN for cells that were treated already.
     `obs["response_novelty"]`, `obs["response_novel"]`
-        How far a cell is from the control cells of `train`, and whether that is above 1: further than 99% of those.
+        How unlike the control cells of `train` a cell is, where 0 is typical of those; and whether that is above 1.
     `layers["response"]`
         The predicted genes, with `genes=True`.
     `uns["response"]`

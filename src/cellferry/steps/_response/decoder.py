@@ -27,6 +27,8 @@ class GeneDecoder(Storable):
     after: Hubs
     loadings: Array
     """Features × genes: the coordinates, the treatment itself, the treated hubs and the control hubs."""
+    peaks: Array
+    """Each gene's highest value in the training cells, and at least 0."""
 
     @classmethod
     def fit(cls, cohort: Cohort, read: Blocks, n_cells: int, rng: np.random.Generator) -> Self:
@@ -46,12 +48,14 @@ class GeneDecoder(Storable):
         ridge[d + 1 : -1] = _PRIOR_CELLS
         solver = np.linalg.solve(design.T @ weighted + np.diag(ridge), weighted.T)[:-1]
         solver[:d] /= unit
-        places, sums = np.full(n_cells, -1), 0
+        places, sums, peaks = np.full(n_cells, -1), 0, np.zeros(1)
         places[np.concatenate(cohort.rows)] = np.arange(n + m)
         for rows, block in read():
-            used = np.flatnonzero(places[rows] >= 0)
-            sums = sums + solver[:, places[rows][used]] @ block[used]
-        return cls(*hubs, np.asarray(sums, np.float32))
+            if len(used := np.flatnonzero(places[rows] >= 0)):
+                values = block[used]
+                sums = sums + solver[:, places[rows][used]] @ values
+                peaks = np.maximum(peaks, np.ravel(dense(values.max(axis=0))))
+        return cls(*hubs, np.asarray(sums, np.float32), peaks.astype(np.float32))
 
     def features(self, start: Array, end: Array) -> Array:
         """Cells × features, whose product with `loadings` is each cell's change in each gene."""
