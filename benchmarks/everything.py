@@ -112,7 +112,7 @@ def patients(a):
 
 def responses(a):
     train, unseen = (a[(a.obs["mouse"] == "0") == held].copy() for held in (False, True))
-    yield partial(cf.tl.predict_response, train, unseen, "treated", control="0", sample_key="mouse", genes=True)
+    yield partial(cf.tl.predict_response, train, unseen, "treated", control="0", sample_key="mouse", write_genes=True)
     yield partial(cf.tl.apply_response, ad.AnnData(a.X, var=a.var), unseen)
     yield from (partial(tool, unseen) for tool in (cf.tl.rank_response_genes, cf.pl.response, cf.pl.response_genes))
     yield partial(cf.metrics.held_out_response, a, "treated", control="0", sample_key="mouse", label_key="type")

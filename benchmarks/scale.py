@@ -118,7 +118,7 @@ def capped(gibibytes):
         ]
         limit, start = int(gibibytes * 2**30), time.perf_counter()
         subprocess.run(
-            [*command, "--batch-key", "batch", "--genes", "--lazy", "-q"],
+            [*command, "--batch-key", "batch", "--write-genes", "--lazy", "-q"],
             check=True,
             preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (limit, limit)),
         )

@@ -54,7 +54,7 @@ def test_zarr_in_place_with_options(capsys):
                 "batch",
                 "--reference",
                 "b1",
-                "--genes",
+                "--write-genes",
                 "--no-refine",
                 "-q",
             ]
@@ -75,7 +75,7 @@ def test_zarr_in_place_with_options(capsys):
         ("absent.h5ad -o out.h5ad --batch-key batch", "does not exist"),
         ("notes.h5ad -o out.h5ad --batch-key batch", "cannot be read as AnnData"),
         ("in.h5ad -o out.h5ad --batch-key bach", "'bach' is not in obs"),
-        ("in.h5ad -o out.h5ad --batch-key batch --method embed --genes", "embed has no option genes"),
+        ("in.h5ad -o out.h5ad --batch-key batch --method embed --write-genes", "embed has no option write-genes"),
         ("in.h5ad -o out.csv --batch-key batch", "must end in"),
         ("in.h5ad -o nowhere/out.h5ad --batch-key batch", "folder"),
         ("in.h5ad -o thesis.zarr --batch-key batch", "will not be replaced"),

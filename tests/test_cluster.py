@@ -63,13 +63,13 @@ def test_warnings_errors_and_limits_cross_over(cluster, monkeypatch):
 def test_the_command_takes_a_scheduler(cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blobs(FOUR_BATCHES).write_h5ad("in.h5ad")
-    options = ["--batch-key", "batch", "--genes", "--lazy", "--scheduler", cluster.scheduler_address]
+    options = ["--batch-key", "batch", "--write-genes", "--lazy", "--scheduler", cluster.scheduler_address]
     with Client(cluster, set_as_default=False) as watcher:
         before = tasks_done(watcher)
     assert main(["correct", "in.h5ad", "-o", "out.h5ad", *options]) == 0
     with Client(cluster, set_as_default=False) as watcher:
         assert tasks_done(watcher) > before
-    expected = cf.tl.transport_correct(blobs(FOUR_BATCHES), "batch", genes=True, copy=True)
+    expected = cf.tl.transport_correct(blobs(FOUR_BATCHES), "batch", write_genes=True, copy=True)
     np.testing.assert_allclose(ad.read_h5ad("out.h5ad").layers["transport"], expected.layers["transport"], atol=1e-3)
 
 

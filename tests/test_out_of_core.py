@@ -34,7 +34,7 @@ def small_blocks(tmp_path, monkeypatch):
 @pytest.mark.parametrize("form", ["backed", "backed dense", "zarr", "zarr dense", "zarr csc"])
 def test_a_file_gives_what_memory_gives(monkeypatch, form, tool):
     expected, stored, correct = counts(), counts(), getattr(cf.tl, f"{tool}_correct")
-    correct(expected, "batch", genes=True)
+    correct(expected, "batch", write_genes=True)
     stored.X = stored.X.toarray() if "dense" in form else stored.X.tocsc() if "csc" in form else stored.X
     if "zarr" in form:
         stored.write_zarr("in.zarr")
@@ -43,7 +43,7 @@ def test_a_file_gives_what_memory_gives(monkeypatch, form, tool):
         stored.write_h5ad("in.h5ad")
         adata = ad.read_h5ad("in.h5ad", backed="r")
         monkeypatch.setattr(source, "settings", type(cf.settings)(memory_budget=1000))
-    correct(adata, "batch", genes=True)
+    correct(adata, "batch", write_genes=True)
     np.testing.assert_allclose(adata.obsm[f"X_{tool}"], expected.obsm[f"X_{tool}"], atol=1e-3)
     np.testing.assert_allclose(adata.layers[tool].compute(), expected.layers[tool], atol=1e-3)
 
@@ -52,9 +52,9 @@ def test_a_file_gives_what_memory_gives(monkeypatch, form, tool):
 def test_the_command_streams_and_loses_nothing(given, wanted):
     expected = counts()
     (expected.write_zarr if "zarr" in given else expected.write_h5ad)(given)
-    assert main(["correct", given, "-o", wanted, "--batch-key", "batch", "--genes", "--lazy"]) == 0
+    assert main(["correct", given, "-o", wanted, "--batch-key", "batch", "--write-genes", "--lazy"]) == 0
     found = (ad.read_zarr if "zarr" in wanted else ad.read_h5ad)(wanted)
-    cf.tl.transport_correct(expected, "batch", genes=True)
+    cf.tl.transport_correct(expected, "batch", write_genes=True)
     np.testing.assert_allclose(found.layers["transport"], expected.layers["transport"], atol=1e-3)
     for matrix, truth in ((found.X, expected.X), (found.raw.X, expected.X), (found.layers["spare"], 2 * expected.X)):
         assert (matrix != truth).nnz == 0
@@ -72,7 +72,7 @@ def test_the_matrix_is_never_whole_in_memory(monkeypatch):
     cf.tl.transport_correct(blobs(), "batch", refine=False)  # compiling takes memory too
     tracemalloc.start()
     adata = ad.read_h5ad("in.h5ad", backed="r")
-    cf.tl.transport_correct(adata, "batch", mask_var="few", refine=False, genes=True)
+    cf.tl.transport_correct(adata, "batch", mask_var="few", refine=False, write_genes=True)
     with dask.config.set(scheduler="synchronous"):
         assert adata.layers["transport"].mean().compute() == pytest.approx(0.5, abs=0.01)
     peak = tracemalloc.get_traced_memory()[1]
@@ -84,7 +84,7 @@ def test_what_cannot_stream_is_refused_before_the_work(small_budget):
     counts().write_h5ad("in.h5ad")
     adata = ad.read_h5ad("in.h5ad", backed="r")
     with pytest.raises(cf.MemoryBudgetError, match=r"corrected genes needs .* GiB.*Subset the genes"):
-        cf.tl.transport_correct(adata, "batch", matching="exact", genes=True)
+        cf.tl.transport_correct(adata, "batch", matching="exact", write_genes=True)
     by_columns = counts()
     by_columns.X = by_columns.X.tocsc()
     by_columns.write_h5ad("csc.h5ad")
@@ -120,5 +120,5 @@ def test_an_interrupted_call_leaves_the_anndata():
     adata = blobs()
     before = state_of(adata)
     with pytest.raises(KeyboardInterrupt):
-        cf.tl.transport_correct(adata, "batch", matching=interrupted, genes=True)
+        cf.tl.transport_correct(adata, "batch", matching=interrupted, write_genes=True)
     assert state_of(adata) == before

@@ -14,7 +14,7 @@ def predicted():
     for adata in (train, unseen):
         adata.var_names = ["$x^$", *adata.var_names[1:]]
     unseen.obs["type"] = unseen.obs["type"].cat.rename_categories(["$t^$", "_hidden", "T"])
-    cf.tl.predict_response(train, unseen, "condition", control="control", method="factored", genes=True)
+    cf.tl.predict_response(train, unseen, "condition", control="control", method="factored", write_genes=True)
     return unseen
 
 

@@ -171,7 +171,7 @@ def test_corrected_genes_of_several_objects_keep_their_own_order():
     adata = blobs(((100, 100, 100),) * 2)
     first = (adata.obs["batch"] == "b0").to_numpy()
     a, b = adata[first, :70].copy(), adata[~first, :9:-1].copy()
-    cf.tl.transport_correct([a, b], genes=True, reference=0)
+    cf.tl.transport_correct([a, b], write_genes=True, reference=0)
     shared = adata.var_names[10:70]
     np.testing.assert_allclose(b[:, shared].layers["transport"].mean(0), a[:, shared].X.mean(0), atol=0.05)
     np.testing.assert_array_equal(b.layers["transport"][:, :10], b.X[:, :10])
@@ -205,7 +205,7 @@ def test_tiny_batches_are_named(run):
 def test_a_single_batch_warns_and_is_unchanged():
     adata = blobs(((50, 50),))
     with pytest.warns(UserWarning, match="only one batch"):
-        cf.tl.transport_correct(adata, "batch", genes=True)
+        cf.tl.transport_correct(adata, "batch", write_genes=True)
     np.testing.assert_array_equal(adata.obsm["X_transport"], adata.obsm["transport_input"])
     np.testing.assert_allclose(adata.layers["transport"], adata.X, atol=1e-5)
 
@@ -218,7 +218,7 @@ def test_the_seed_decides_and_global_state_is_untouched(run):
 
 def test_a_second_run_drops_the_layer_of_the_first():
     adata = blobs()
-    cf.tl.transport_correct(adata, "batch", genes=True)
+    cf.tl.transport_correct(adata, "batch", write_genes=True)
     cf.tl.transport_correct(adata, "batch")
     assert "transport" not in adata.layers
 
@@ -307,7 +307,7 @@ def test_genes_that_cannot_be_matched(run):
 def test_a_layer_past_the_budget_is_refused(small_budget):
     adata = blobs()
     with pytest.raises(cf.MemoryBudgetError, match="corrected genes"):
-        cf.tl.transport_correct(adata, "batch", genes=True)
+        cf.tl.transport_correct(adata, "batch", write_genes=True)
     assert not adata.obsm
 
 

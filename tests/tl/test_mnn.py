@@ -79,7 +79,7 @@ def test_the_textbook_method_lands_on_the_mean_of_the_mutual_neighbours():
 
 def test_genes_move_onto_the_reference():
     adata = blobs(((100, 100, 100),) * 2)
-    integrated(adata, "mnn", genes=True)
+    integrated(adata, "mnn", write_genes=True)
     reference, layer = (adata.obs["batch"] == adata.uns["mnn"]["reference"]).to_numpy(), adata.layers["mnn"]
     np.testing.assert_allclose(layer[reference], adata.X[reference], atol=1e-5)
     np.testing.assert_allclose(layer[~reference].mean(0), adata.X[reference].mean(0), atol=0.08)
@@ -154,7 +154,7 @@ def test_a_users_own_last_step():
         return cf.steps.Integration(np.concatenate([cloud - cloud.mean(0) for cloud in batches.clouds]))
 
     adata = blobs()
-    cf.CustomCorrection(step=centre, genes=True).fit(adata, "batch")
+    cf.CustomCorrection(step=centre, write_genes=True).fit(adata, "batch")
     assert_integrated(adata.obsm["X_corrected"], adata.obs)
     assert_integrated(adata.layers["corrected"], adata.obs)
 

@@ -33,7 +33,7 @@ def unseen():
 
 def test_each_cell_gets_its_types_response(train, unseen):
     before = state_of(train), unseen.X.copy()
-    cf.tl.predict_response(train, unseen, "condition", control="control", sample_key="patient", genes=True)
+    cf.tl.predict_response(train, unseen, "condition", control="control", sample_key="patient", write_genes=True)
     truth = effects(unseen.obs["type"], ["drug"] * unseen.n_obs)
     assert np.abs(unseen.layers["response"] - unseen.X - truth).max() < 0.5
     np.testing.assert_allclose(unseen.obs["response_size"], np.linalg.norm(truth, axis=1), atol=0.4)
@@ -46,7 +46,7 @@ def test_each_cell_gets_its_types_response(train, unseen):
 
 @pytest.mark.parametrize("options", [{}, {"mask_var": np.arange(60) > 1}], ids=["in the PCA", "outside it"])
 def test_genes_are_ranked_in_each_type(train, unseen, options):
-    result = predict(train, unseen, genes=True, **options)
+    result = predict(train, unseen, write_genes=True, **options)
     table = cf.tl.rank_response_genes(result, "type")
     assert table.query("rank == 1")["gene"].tolist() == ["g1", "g0", "g0"]
     means = (
@@ -74,7 +74,7 @@ def test_several_treatments(unseen):
 
 
 def test_treated_cells_stay(train):
-    cf.tl.predict_response(train, train, "condition", control="control", method="gaussian", genes=True)
+    cf.tl.predict_response(train, train, "condition", control="control", method="gaussian", write_genes=True)
     treated = (train.obs["condition"] == "drug").to_numpy()
     np.testing.assert_array_equal(train.obs["response_size"].isna(), treated)
     np.testing.assert_array_equal(train.layers["response"][treated], train.X[treated])
@@ -143,7 +143,7 @@ def test_a_new_type_is_flagged_by_genes_outside_the_pca(store, tmp_path):
     assert result.obs["response_novel"][new].mean() > 0.95
     assert result.obs["response_novel"][~new].mean() < 0.05
     result[:1].copy().write_zarr(tmp_path / "map.zarr")
-    again = cf.tl.apply_response(ad.read_zarr(tmp_path / "map.zarr"), unseen[::-7, ::-1], copy=True)
+    again = cf.tl.apply_response(unseen[::-7, ::-1], ad.read_zarr(tmp_path / "map.zarr"), copy=True)
     np.testing.assert_allclose(again.obs["response_novelty"], result.obs["response_novelty"][::-7], atol=1e-3)
 
 
@@ -175,18 +175,18 @@ def test_one_large_sample_is_not_cross_validated(size, kind):
 
 
 def test_order_names_and_storage_do_not_matter(train, unseen):
-    expected = predict(train, unseen, method="auto", genes=True)
+    expected = predict(train, unseen, method="auto", write_genes=True)
     other = train[::-1].copy()
     other.obs["patient"] = other.obs["patient"].map({"p0": 9, "p1": 1, "p2": 5}).astype(int)
     other.obs["condition"] = (other.obs["condition"] == "drug") * 0.5
     other.X = sparse.csc_matrix(other.X)
     dosed = unseen[::-1, ::-1].copy()
     dosed.obs["condition"] = 0
-    result = predict(other, dosed, method="auto", genes=True, control=0)[::-1, ::-1]
+    result = predict(other, dosed, method="auto", write_genes=True, control=0)[::-1, ::-1]
     np.testing.assert_allclose(result.obsm["X_response"], expected.obsm["X_response"], atol=1e-3)
     np.testing.assert_allclose(result.layers["response"], expected.layers["response"], atol=1e-3)
     parts = [train[train.obs["condition"] == name] for name in ("drug", "control")]
-    result = predict(parts, unseen, method="auto", genes=True)
+    result = predict(parts, unseen, method="auto", write_genes=True)
     np.testing.assert_allclose(result.layers["response"], expected.layers["response"], atol=0.05)
 
 
@@ -194,15 +194,15 @@ def test_order_names_and_storage_do_not_matter(train, unseen):
 def test_a_stored_map_predicts_after_a_reload(train, unseen, tmp_path, method):
     for adata in (train, unseen):
         adata.layers["logged"], adata.X = adata.X, adata.X * 0
-    first = predict(train, unseen, method=method, genes=True, layer="logged", key_added="drug")
+    first = predict(train, unseen, method=method, write_genes=True, layer="logged", key_added="drug")
     first[:3].copy().write_h5ad(tmp_path / "map.h5ad")
     unseen.write_h5ad(tmp_path / "new.h5ad")
     stored, new = (ad.read_h5ad(tmp_path / name, backed="r") for name in ("map.h5ad", "new.h5ad"))
-    cf.tl.apply_response(stored, new, "drug", genes=True)
+    cf.tl.apply_response(new, stored, key="drug", write_genes=True)
     np.testing.assert_array_equal(new.obsm["X_drug"], first.obsm["X_drug"])
     np.testing.assert_array_equal(new.layers["drug"], first.layers["drug"])
     np.testing.assert_array_equal(new.obs["drug_novelty"], first.obs["drug_novelty"])
-    cf.tl.apply_response(stored, first, "drug")
+    cf.tl.apply_response(first, stored, key="drug")
     assert "drug" not in first.layers
     first.write_h5ad(tmp_path / "again.h5ad")
 
@@ -230,7 +230,7 @@ def test_interferon_genes_lead_from_raw_counts():
 def test_genes_from_counts_stay_within_what_was_measured():
     adata = cf.datasets.kang()
     hidden = (adata.obs["cell_type"] == "CD16 Mono").to_numpy()
-    result = predict(adata[~hidden], adata[hidden], sample_key=None, genes=True)
+    result = predict(adata[~hidden], adata[hidden], sample_key=None, write_genes=True)
     assert result.layers["response"].max() < np.log1p(1e4)
     means = result[:, "CXCL10"].to_df("response").groupby(result.obs["condition"], observed=True).mean()["CXCL10"]
     assert means["control"] == pytest.approx(means["stimulated"], rel=0.2)
@@ -273,14 +273,14 @@ def test_bad_data_say_why(train, unseen):
     with pytest.raises(ValueError, match=r"differing genes: 'g59'.*Subset both"):
         predict(train, unseen[:, :-1])
     with pytest.raises(ValueError, match="differing genes"):
-        cf.tl.apply_response(predict(train, unseen), unseen[:, 1:].copy())
+        cf.tl.apply_response(unseen[:, 1:].copy(), predict(train, unseen))
     with pytest.raises(ValueError, match="treated already"):
         predict(train, train[train.obs["condition"] == "drug"])
     with pytest.raises(ValueError, match="at least 10"):
         predict(train[:12], unseen)
     with pytest.raises(ValueError, match="no X"):
         cf.tl.rank_response_genes(from_points(*gaussians(2, n=50)[:3]))
-    with pytest.raises(ValueError, match="genes=True"):
+    with pytest.raises(ValueError, match="write_genes=True"):
         from_points(*np.random.default_rng(0).normal(size=(3, 12, 1100)))
 
 
@@ -293,10 +293,10 @@ def test_cells_on_another_scale_are_refused():
         return sc.pp.log1p(sc.pp.normalize_total(counts, target_sum=total, copy=True), copy=True)
 
     stored = predict(counts, counts, sample_key=None, method="gaussian")
-    again = cf.tl.apply_response(stored, logged(1e4), copy=True)
+    again = cf.tl.apply_response(logged(1e4), stored, copy=True)
     np.testing.assert_allclose(again.obsm["X_response"], stored.obsm["X_response"], atol=1e-3)
-    with pytest.raises(ValueError, match="normalised to 500 counts, but the training cells to 10000"):
-        cf.tl.apply_response(stored, logged(500))
+    with pytest.raises(ValueError, match="normalised to 500 counts, but the fitted cells to 10000"):
+        cf.tl.apply_response(logged(500), stored)
     scaled = logged(1e4)
     scaled.X = sc.pp.scale(scaled.X.toarray())
     with pytest.raises(ValueError, match="hold counts, but the training cells were scaled"):
@@ -315,7 +315,7 @@ def test_separate_pcas_are_refused(train, unseen):
 
 def test_a_layer_past_the_budget_is_refused(train, small_budget):
     with pytest.raises(cf.MemoryBudgetError, match="predicted genes"):
-        predict(train, train, genes=True)
+        predict(train, train, write_genes=True)
 
 
 @pytest.mark.parametrize("method", ["convex", "monge_gap"])

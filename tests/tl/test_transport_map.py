@@ -59,3 +59,12 @@ def test_refusals_leave_the_new_cells_alone(split):
     with pytest.raises(ValueError, match="newer cellferry"):
         cf.tl.transport_map(new, old)
     assert state_of(new) == before
+
+
+def test_new_cells_on_another_scale_are_refused():
+    fitted, new = cf.datasets.kang()[:600].copy(), cf.datasets.kang()[600:900].copy()
+    cf.tl.transport_correct(fitted, "condition", refine=False)
+    counts = new.X.toarray()
+    new.X = np.log1p(counts / counts.sum(1, keepdims=True) * 1e6)
+    with pytest.raises(ValueError, match="normalised to 1000000 counts, but the fitted cells to 10000"):
+        cf.tl.transport_map(new, fitted)

@@ -149,7 +149,7 @@ def test_a_known_gene_shift_is_removed(options):
     clean, shifted = adata.X.copy(), (adata.obs["batch"] == "b0").to_numpy()
     adata.X[shifted, :10] += 1
     given = adata.X.copy()
-    corrected(adata, genes=True, **options)
+    corrected(adata, write_genes=True, **options)
     layer = adata.layers["transport"]
     np.testing.assert_array_equal(adata.X, given)
     for kind in adata.obs["type"].unique():

@@ -14,6 +14,7 @@ from scipy import sparse
 from .._log import info
 from .._settings import settings
 from ..ot._types import Array
+from ..steps._representation import dense
 from .cells import Cells, listed
 from .source import Source, matrix_of, stays_lazy
 
@@ -21,6 +22,7 @@ from .source import Source, matrix_of, stays_lazy
 _PANEL_GENES, _TRANSCRIPTOME_TOTAL = 500, 1e4
 _TAIL = 25  # the largest value over the mean positive one; logged data stay under about 10
 _LARGEST_LOG = 20
+_CHECKED_CELLS, _SCALE_TOLERANCE = 100, 1.5
 
 
 def shared_genes(parts: tuple[AnnData, ...]) -> pd.Index:
@@ -83,6 +85,11 @@ class Expression:
         ]
         return cls(cells, genes, tuple(sources), target_sum)
 
+    def require_scale(self, target_sum: float) -> None:
+        """Refuse new cells that cannot be on the scale of those that a model was fitted to."""
+        for source in self.sources:
+            _require_same_scale(source, target_sum)
+
     def select(self, columns: Array) -> Self:
         """Some of the genes, normalised as before."""
         sources = tuple(replace(source, columns=source.columns[columns]) for source in self.sources)
@@ -116,6 +123,23 @@ def require_room_for_layers(matrices: list[Any], may_be_lazy: bool) -> list[bool
     if any(lazy) and find_spec("dask") is None:
         raise ImportError('A layer past the memory budget is a Dask array: pip install "cellferry[dask]".')
     return lazy
+
+
+def _require_same_scale(source: Source, target_sum: float) -> None:
+    """Counts are brought to the fitted cells' scale, if those have one. Other values must be on it already."""
+    remedy = "Pass counts for both, or normalise both alike."
+    if source.factors is not None and not target_sum:
+        raise ValueError(f"The new cells hold counts, but the fitted cells were scaled or corrected. {remedy}")
+    if source.factors is None and target_sum:
+        with np.errstate(over="ignore", invalid="ignore"):
+            totals = np.expm1(dense(source.sample()[:_CHECKED_CELLS])).sum(1, dtype=float)
+            # Unequal totals are of some genes only, and differ between types.
+            are_equal = len(totals := totals[totals > 0]) > 1 and np.ptp(totals) < 0.01 * totals[0]
+        if are_equal and not 1 / _SCALE_TOLERANCE < totals[0] / target_sum < _SCALE_TOLERANCE:
+            raise ValueError(
+                f"The new cells were normalised to {totals[0]:.0f} counts, but the fitted cells to {target_sum:.0f}. "
+                + remedy
+            )
 
 
 def _count_totals(source: Source, where: str) -> Array | None:

@@ -99,6 +99,7 @@ class Space:
                 f"The new cells lack {needed - found} of the {needed} genes that the model uses; they count as average."
             )
         expression = Expression.of(cells, self.genes[present], layer, self.target_sum, as_given=self.use_rep == "X")
+        expression.require_scale(self.target_sum)
         chosen, kept = expression.select(np.flatnonzero(self.used[present])), present[self.used]
         if self.axes is None:
             return _features(chosen)

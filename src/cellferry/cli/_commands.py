@@ -72,7 +72,7 @@ def _correct_options(add: Callable[..., Any]) -> None:
     add("--method", choices=_METHODS, default="transport", help="transport_correct, mnn_correct or embed_mnn")
     add("--reference", metavar="BATCH", help="a batch that does not move")
     add("--label-key", metavar="KEY", help="column of known types, which are never matched to one another")
-    add("--genes", action="store_true", help="also write corrected genes to a layer")
+    add("--write-genes", action="store_true", help="also write corrected genes to a layer")
     add("--no-refine", dest="refine", action="store_false", help="stop after the coarse stage")
     add("--matching", metavar="NAME", help="hubs, mnn, bbknn, exact, entropic, unbalanced, partial, gw or fgw")
     add("--metric", metavar="NAME", help="sqeuclidean, euclidean, cosine or correlation")

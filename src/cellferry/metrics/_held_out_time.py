@@ -10,12 +10,12 @@ from anndata import AnnData
 from .._anndata.course import one_adata
 from .._anndata.times import Times
 from .._log import warn
-from ..ot import PointCloud
 from ..ot._checks import require_count
 from ..ot._rows import draw_pairs
-from ..ot._types import Array, Seed
+from ..ot._types import Seed
 from ..pipelines._temporal import Span, TemporalCoupling
 from ._sampling import shuffled
+from ._two_sample import energy_distances
 
 
 def held_out_time(
@@ -64,18 +64,9 @@ def held_out_time(
         coupled = (1 - share) * points[plan.rows[rows]] + share * points[plan.columns[columns]]
         evenly = [rng.permutation(np.resize(side, (max_cells, side.shape[1]))) for side in (earlier, later)]
         guesses = coupled, (1 - share) * evenly[0] + share * evenly[1], earlier, later
-        own = _mean_within(hidden)
-        distances.append([2 * _mean_distance(guess, hidden) - _mean_within(guess) - own for guess in guesses])
+        distances.append(energy_distances(guesses, hidden))
     table = pd.DataFrame(distances, columns=["transport", "random", "earlier", "later"])
     table.insert(0, "time", times.labels([step.target for step, _ in steps]))
     if model.condition_key is not None:
         table.insert(0, "condition", [span.condition for span in spans])
     return table.assign(error=table["transport"] / table["random"].where(table["random"] > 0))
-
-
-def _mean_distance(x: Array, y: Array) -> float:
-    return PointCloud(x, y, "euclidean").mean(np.ones(len(x)), np.ones(len(y)))
-
-
-def _mean_within(x: Array) -> float:
-    return _mean_distance(x, x) * len(x) / max(len(x) - 1, 1)

@@ -1,5 +1,7 @@
 """Distances between two sets of cells. Pairs are taken a block at a time, so memory is linear in the cells."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -18,12 +20,20 @@ def energy_distance(x: ArrayLike, y: ArrayLike) -> float:
     The estimate is unbiased: 0 on average for two samples of one distribution, and so at times negative.
     """
     sample = _checked(x, y)
+    return energy_distances([sample.x], sample.y)[0]
 
-    def within(points: Array, weights: Array) -> float:
-        return PointCloud(points, points, "euclidean").mean(weights, weights) / (1 - weights[0])
 
-    between = PointCloud(sample.x, sample.y, "euclidean").mean(sample.a, sample.b)
-    return float(2 * between - within(sample.x, sample.a) - within(sample.y, sample.b))
+def energy_distances(guesses: Iterable[Array], truth: Array) -> list[float]:
+    """That of each guess from the truth. A single point has no spread."""
+
+    def between(x: Array, y: Array) -> float:
+        return PointCloud(x, y, "euclidean").mean(np.ones(len(x)), np.ones(len(y)))
+
+    def within(x: Array) -> float:
+        return between(x, x) * len(x) / max(len(x) - 1, 1)
+
+    own = within(truth)
+    return [2 * between(guess, truth) - within(guess) - own for guess in guesses]
 
 
 def mmd(x: ArrayLike, y: ArrayLike, *, bandwidth: float | None = None) -> float:

@@ -119,20 +119,20 @@ class Correction(Pipeline):
     """A pipeline whose result stays in the space of its input, and so can be carried to the genes."""
 
     reference: Any = None
-    genes: bool = False
+    write_genes: bool = False
 
     def _design(self, cells: Cells, batch_key: Keys) -> Design:
         return Design.of(cells, batch_key, self.label_key, self.reference)
 
     def _check(self, cells: Cells, design: Design) -> None:
         super()._check(cells, design)
-        if self.genes:
+        if self.write_genes:
             may_be_lazy = not isinstance(self.last_step(), BarycentricProjection)
             require_room_for_layers([matrix_of(part, self.layer) for part in cells.parts], may_be_lazy)
 
     def _outputs(self, cells: Cells, batches: Batches, result: Integration) -> tuple[dict[str, Any], dict[str, Any]]:
         entries, record = super()._outputs(cells, batches, result)
-        if self.genes:
+        if self.write_genes:
             expression = Expression.of(cells, shared_genes(cells.parts), self.layer, as_given=self.use_rep == "X")
             entries["layers"] = {self._slots.name: corrected_layers(expression, batches, result)}
             info("corrected genes are for plots and clustering; test for differential expression on the counts")

@@ -49,7 +49,7 @@ class ResponsePrediction:
 
     method: Method = "auto"
     sample_key: Keys = None
-    genes: bool = False
+    write_genes: bool = False
     rho: float | None = RHO
     max_cells: int | None = 50_000
     use_rep: str | None = None
@@ -74,7 +74,7 @@ class ResponsePrediction:
         if space.n_dims > _MOST_DIMENSIONS:
             raise ValueError(
                 f"Maps are fitted in at most {_MOST_DIMENSIONS} dimensions, not {space.n_dims}. Leave use_rep out to "
-                "use PCs, and pass genes=True for predictions in genes."
+                "use PCs, and pass write_genes=True for predictions in genes."
             )
         expression, seed = self._expression(cells, space), int(np.random.default_rng(self.rng).integers(2**31))
         details = {
@@ -105,8 +105,10 @@ class ResponsePrediction:
             raise ValueError("There is no map yet. Call fit first.")
         cells, models = one(unseen, "unseen"), {ResponseSlots(key): model for key, model in self.models_.items()}
         for slots in models:
-            require_room(cells, slots, self.use_rep, self.layer, self.genes * len(models))
-        entries = [model.predict(cells, slots, self.layer, self.genes, self.device) for slots, model in models.items()]
+            require_room(cells, slots, self.use_rep, self.layer, self.write_genes * len(models))
+        entries = [
+            model.predict(cells, slots, self.layer, self.write_genes, self.device) for slots, model in models.items()
+        ]
         for (slots, model), values in zip(models.items(), entries, strict=True):
             model.write(cells, slots, self.layer, values)
 
@@ -117,8 +119,8 @@ class ResponsePrediction:
         cells, new = Cells.of(train), one(unseen, "unseen")
         keys = self._keys(Conditions.of(cells, condition_key, control, treated), treated)
         for key in keys:
-            require_room(new, ResponseSlots(key), self.use_rep, self.layer, self.genes * len(keys))
-        if self.use_rep in (None, "X") or self.genes:
+            require_room(new, ResponseSlots(key), self.use_rep, self.layer, self.write_genes * len(keys))
+        if self.use_rep in (None, "X") or self.write_genes:
             require_same_genes(shared_genes(cells.parts), unseen)
         self.fit(train, condition_key, control=control, treated=treated).predict(unseen)
 

@@ -11,7 +11,6 @@ from .._anndata.cells import Cells, listed, lookup
 from .._anndata.conditions import labels_of, spellings
 from .._anndata.expression import Expression, positions
 from .._anndata.results import Slots, require_writable, write
-from .._anndata.source import Source
 from .._anndata.space import Space, dense_checked
 from .._log import warn
 from .._settings import settings
@@ -22,7 +21,6 @@ from ..steps._response.decoder import GeneDecoder
 from ..steps._response.novelty import Novelty
 
 TOOL = "ResponsePrediction"
-_CHECKED_CELLS, _SCALE_TOLERANCE = 100, 1.5
 
 
 class ResponseSlots(Slots):
@@ -57,7 +55,7 @@ class Genes:
         """Other cells' values, in the order and on the scale of the training cells'."""
         require_same_genes(self.names, cells.parts[0])
         expression = Expression.of(cells, self.names, layer, self.target_sum, as_given=self.as_given)
-        _require_same_scale(expression.sources[0], self.target_sum)
+        expression.require_scale(self.target_sum)
         return expression
 
     def predicted(self, values: Array, features: Array, columns: Any = slice(None)) -> Array:
@@ -225,7 +223,9 @@ def require_room(cells: Cells, slots: ResponseSlots, use_rep: str | None, layer:
     if use_rep in (slots.points, slots.start, slots.vectors) or (n_layers and layer == slots.name):
         raise ValueError(f"The result {slots.name!r} would overwrite its own input. Pass another key_added.")
     size = 4.0 * n_layers * len(cells) * cells.parts[0].n_vars
-    settings.require_memory(size, "A dense layer of predicted genes", "Predict fewer cells at a time with genes=True")
+    settings.require_memory(
+        size, "A dense layer of predicted genes", "Predict fewer cells at a time with write_genes=True"
+    )
 
 
 def require_same_genes(genes: pd.Index, adata: AnnData) -> None:
@@ -235,23 +235,6 @@ def require_same_genes(genes: pd.Index, adata: AnnData) -> None:
             f"The new cells and the training cells have differing genes: {listed(odd, 5)} are in only one of them. "
             "Subset both to their shared genes, train.var_names.intersection(unseen.var_names), and fit on those."
         )
-
-
-def _require_same_scale(source: Source, target_sum: float) -> None:
-    """Counts are brought to the training cells' scale, if those have one. Other values must be on it already."""
-    remedy = "Pass counts for both, or normalise both alike."
-    if source.factors is not None and not target_sum:
-        raise ValueError(f"The new cells hold counts, but the training cells were scaled or corrected. {remedy}")
-    if source.factors is None and target_sum:
-        with np.errstate(over="ignore", invalid="ignore"):
-            totals = np.expm1(dense(source.sample()[:_CHECKED_CELLS])).sum(1, dtype=float)
-            # Unequal totals are of some genes only, and differ between types.
-            are_equal = len(totals := totals[totals > 0]) > 1 and np.ptp(totals) < 0.01 * totals[0]
-        if are_equal and not 1 / _SCALE_TOLERANCE < totals[0] / target_sum < _SCALE_TOLERANCE:
-            raise ValueError(
-                f"The new cells were normalised to {totals[0]:.0f} counts, but the training cells to {target_sum:.0f}. "
-                + remedy
-            )
 
 
 def first_pc(cells: Cells) -> dict[str, Array]:

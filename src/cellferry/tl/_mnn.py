@@ -22,7 +22,7 @@ def mnn_correct(
     smoothing: int = MNNCorrection.smoothing,
     prealign: bool = MNNCorrection.prealign,
     label_key: str | None = None,
-    genes: bool = False,
+    write_genes: bool = False,
     use_rep: str | None = None,
     layer: str | None = None,
     mask_var: str | Array | None = None,
@@ -60,7 +60,7 @@ def mnn_correct(
     Returns
     -------
     None, or the copy. It writes `obsm["X_mnn"]`, `obsm["mnn_input"]`, `obs["mnn_matched"]`,
-    `obsp["mnn_coupling"]`, `uns["mnn"]` and, with `genes=True`, `layers["mnn"]`.
+    `obsp["mnn_coupling"]`, `uns["mnn"]` and, with `write_genes=True`, `layers["mnn"]`.
     """
     return run_pipeline(MNNCorrection, **locals())
 

@@ -25,7 +25,7 @@ def predict_response(
     treated: Any = None,
     sample_key: Keys = None,
     method: Method = ResponsePrediction.method,
-    genes: bool = False,
+    write_genes: bool = False,
     rho: float | None = ResponsePrediction.rho,
     max_cells: int | None = ResponsePrediction.max_cells,
     use_rep: str | None = None,
@@ -57,7 +57,7 @@ def predict_response(
         "gaussian", "entropic" or "factored"; "auto" for the best of those or a blend, by cross-validation (for one
         large sample, "factored"); with the `neural` extra, "convex" or "monge_gap". To set a map's options, pass the
         object from `cellferry.steps`.
-    genes
+    write_genes
         Also predict the genes, into a dense layer on the log scale.
     rho
         The price of a change in the types' shares, relative to the mean cost among control cells. None keeps
@@ -86,7 +86,7 @@ def predict_response(
     `obs["response_novelty"]`, `obs["response_novel"]`
         How unlike the control cells of `train` a cell is, where 0 is typical of those; and whether that is above 1.
     `layers["response"]`
-        The predicted genes, with `genes=True`.
+        The predicted genes, with `write_genes=True`.
     `uns["response"]`
         The parameters and the fitted map, as plain arrays, for `apply_response`.
     """
@@ -98,11 +98,11 @@ def predict_response(
 
 
 def apply_response(
-    predicted: AnnData,
-    unseen: AnnData,
-    key: str = ResponsePrediction.default_key,
+    adata: AnnData,
+    trained: AnnData,
     *,
-    genes: bool = False,
+    key: str = ResponsePrediction.default_key,
+    write_genes: bool = False,
     layer: str | None = None,
     key_added: str | None = None,
     device: Device = ResponsePrediction.device,
@@ -112,30 +112,30 @@ def apply_response(
 
     Parameters
     ----------
-    predicted
-        An AnnData that `predict_response` wrote to, or any subset of it, as it is or read from a file.
-    unseen
+    adata
         The new cells.
+    trained
+        An AnnData that `predict_response` wrote to, or any subset of it, as it is or read from a file.
     key
         The result that holds the map.
     layer
-        The layer of `unseen` to read, in place of X. By default, the one that the stored prediction read.
+        The layer of `adata` to read, in place of X. By default, the one that the stored prediction read.
     key_added
         The key of the new result; by default `key`.
-    genes, device, copy
+    write_genes, device, copy
         As in `predict_response`.
 
     Returns
     -------
-    None, or the copy. It writes to `unseen` what `predict_response` does.
+    None, or the copy. It writes to `adata` what `predict_response` does.
     """
-    model = ResponseModel.read(predicted, Slots.of(key))
+    model = ResponseModel.read(trained, Slots.of(key))
     layer = model.details["params"].get("layer") if layer is None else layer
-    unseen = copy_of(unseen) if copy else unseen
-    cells, slots = one(unseen, "unseen"), ResponseSlots(Slots.of(key if key_added is None else key_added).name)
-    require_room(cells, slots, model.space.use_rep, layer, int(genes))
-    model.write(cells, slots, layer, model.predict(cells, slots, layer, genes, device))
-    return unseen if copy else None
+    adata = copy_of(adata) if copy else adata
+    cells, slots = one(adata, "adata"), ResponseSlots(Slots.of(key if key_added is None else key_added).name)
+    require_room(cells, slots, model.space.use_rep, layer, int(write_genes))
+    model.write(cells, slots, layer, model.predict(cells, slots, layer, write_genes, device))
+    return adata if copy else None
 
 
 def rank_response_genes(

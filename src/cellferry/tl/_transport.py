@@ -21,7 +21,7 @@ def transport_correct(
     refine: bool = TransportCorrection.refine,
     reference: Any = None,
     label_key: str | None = None,
-    genes: bool = False,
+    write_genes: bool = False,
     use_rep: str | None = None,
     layer: str | None = None,
     mask_var: str | Array | None = None,
@@ -53,7 +53,7 @@ def transport_correct(
         A batch that does not move. Without one, the batches meet in the middle.
     label_key
         A column of known types. Different types are never matched, and cells with NaN stay free.
-    genes
+    write_genes
         Also correct the genes, into a dense layer on the log scale.
     use_rep
         A key of `obsm`, or "X" for the features as they are. By default, the PCs of `X` or `layer`:
@@ -99,7 +99,7 @@ def transport_correct(
     `obsp["transport_coupling"]`
         Each cell's partners in other batches (for one AnnData).
     `layers["transport"]`
-        The corrected genes, with `genes=True`.
+        The corrected genes, with `write_genes=True`.
     `uns["transport"]`
         The parameters, the mixing before and after, and what `transport_map` needs.
     """
