@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.optimize import linear_sum_assignment, linprog
 from scipy.spatial.distance import cdist
 
-from cellferry.ot import ConvergenceWarning, _exact, assign, solve
+from cellferry.ot import ConvergenceWarning, _exact, _many, assign, solve
 from cellferry.ot._many import Clouds, Plans, exact_costs
 
 sizes, seeds = st.integers(1, 40), st.integers(0, 10**6)
@@ -64,6 +64,32 @@ def test_huge_costs_between_groups_leave_the_small_ones_exact(path):
     rng, group = np.random.default_rng(0), np.arange(300) % 3
     cost = np.where(group[:, None] == group, rng.random((300, 300)), 1e13)
     assert cost[assign(cost=cost)].sum() == pytest.approx(cost[linear_sum_assignment(cost)].sum(), rel=1e-9)
+
+
+def test_one_dear_pair_that_is_the_only_way_is_found(path):
+    rng, group = np.random.default_rng(0), np.arange(1100) // 550
+    cost = np.where(group[:, None] == group, rng.random((1100, 1100)), np.inf)
+    cost[7, 900] = 1e9
+    a, b = np.ones((2, 1100))
+    a[3] = b[1000] = 1.5
+    assert solve(cost=cost, a=a, b=b, epsilon=0).to_sparse()[7, 900] == pytest.approx(0.5)
+
+
+def test_a_long_solve_hands_back_to_python_and_goes_on(monkeypatch):
+    """That is when Ctrl-C is heard."""
+    calls, compiled = [], _many._solve
+    monkeypatch.setattr(_many, "_solve", lambda *given: calls.append(1) or compiled(*given))
+    x, y = clouds(40, 14_000)
+    found = exact_costs(Clouds.of([x, y]), np.array([[0, 1]]), root=False)
+    assert len(calls) > 1
+    assert found[0] == pytest.approx(solve(x, y, epsilon=0).cost, rel=1e-9)
+
+
+def test_a_small_sample_against_a_huge_one_starts_from_an_entropic_plan(monkeypatch):
+    """On all pairs it would take minutes."""
+    monkeypatch.delattr(_exact, "improve")
+    x, y = np.random.default_rng(0).normal(size=30_000), np.arange(10.0)
+    assert solve(x, y, epsilon=0).cost == pytest.approx(pot.emd2_1d(x, y), rel=1e-9)
 
 
 @given(seed=seeds, depth=st.integers(1, 9), root=st.booleans(), grid=st.booleans())

@@ -8,9 +8,9 @@ from scipy import sparse
 
 from ._coupling import Convergence, SparseCoupling
 from ._problem import Problem
-from ._simplex import improve, improve_on_arcs, plant, plant_on_arcs
+from ._simplex import DENSE_SIDE, improve, improve_on_arcs, plant, plant_on_arcs
 from ._sinkhorn import sinkhorn
-from ._threads import for_numba, serial_blas
+from ._threads import blocks, for_numba, serial_blas
 from ._types import Array
 
 _ALL_PAIRS_UP_TO = 2**20
@@ -26,22 +26,27 @@ def network_simplex(problem: Problem, max_iter: int) -> SparseCoupling:
     if problem.mass is not None:  # what stays behind goes to a spare column, and comes from a spare row
         a, b = np.append(a, b.sum() - problem.mass), np.append(b, a.sum() - problem.mass)
     a, b = np.maximum(a, 1e-100), np.maximum(b, 1e-100)  # the tree needs positive weights
-    with serial_blas():
-        basis, optimal = (_on_all_pairs if n * m <= _ALL_PAIRS_UP_TO else _on_growing_pairs)(problem, a, b, max_iter)
-    used = basis.flow > _NO_MASS
-    (rows, columns), masses = np.divmod(basis.pairs()[used], len(b)), basis.flow[used]
+    solver = _on_all_pairs if n * m <= _ALL_PAIRS_UP_TO and max(n, m) <= DENSE_SIDE else _on_growing_pairs
+    # A modest fine on forbidden pairs rounds best and nearly always does. Only a sure one proves that there is no plan.
+    for sure in (False, True):
+        basis, optimal = solver(problem, a, b, max_iter, _sure_fine(problem) if sure else 0.0)
+        used = basis.flow > _NO_MASS
+        order = np.argsort(pairs := basis.pairs()[used])
+        (rows, columns), masses = np.divmod(pairs[order], len(b)), basis.flow[used][order]
+        costs = _costs(problem, rows, columns)
+        if not optimal or (stuck := masses[costs == np.inf].sum()) <= 1e-9:
+            break
+    else:
+        raise ValueError(
+            f"No plan meets the marginals: {100 * stuck:.3g}% of the mass could only use forbidden pairs. "
+            "Move only part of it with mass=, or change the weights."
+        )
     missed = (
         np.abs(np.bincount(rows, masses, len(a)) - a).sum() + np.abs(np.bincount(columns, masses, len(b)) - b).sum()
     )
-    costs = _costs(problem, rows, columns)
-    if optimal and (stuck := masses[costs == np.inf].sum()) > 1e-9:
-        raise ValueError(
-            f"No plan meets the marginals: {stuck:.1%} of the mass could only use forbidden pairs. "
-            "Move only part of it with mass=, or change the weights."
-        )
     kept = (rows < n) & (columns < m) & (costs < np.inf)
     masses = masses[kept] * problem.total
-    matrix = sparse.coo_matrix((masses, (rows[kept], columns[kept])), cost.shape)
+    matrix = sparse.csr_matrix((masses, columns[kept], np.searchsorted(rows[kept], np.arange(n + 1))), cost.shape)
     return SparseCoupling(
         matrix, float(masses @ costs[kept]), Convergence(optimal, 0 if optimal else max_iter, float(missed))
     )
@@ -69,23 +74,25 @@ class _Basis(NamedTuple):
         return rows % self.n * (len(nodes) - self.n) + columns
 
 
-def _on_all_pairs(problem: Problem, a: Array, b: Array, max_iter: int) -> tuple[_Basis, bool]:
+def _on_all_pairs(problem: Problem, a: Array, b: Array, max_iter: int, fine: float) -> tuple[_Basis, bool]:
     costs = problem.cost.to_dense()
     if problem.mass is not None:
         costs = np.pad(costs, (0, 1))
         costs[-1, -1] = np.inf
-    prices, basis = for_numba(_prices(problem, costs), float), _Basis.empty(len(a), len(b))
+    prices, basis = for_numba(_prices(problem, costs, fine), float), _Basis.empty(len(a), len(b))
     plant(prices, np.concatenate([a, b]), *basis[1:])
     return _simplex(basis, prices, None, max_iter)
 
 
-def _on_growing_pairs(problem: Problem, a: Array, b: Array, max_iter: int) -> tuple[_Basis, bool]:
+@serial_blas()
+def _on_growing_pairs(problem: Problem, a: Array, b: Array, max_iter: int, fine: float) -> tuple[_Basis, bool]:
     """Solve on likely pairs, add those that the duals show to be cheaper, and repeat until there are none."""
     n, pairs, basis = len(a), _likely_pairs(problem, len(b)), _Basis.empty(len(a), len(b))
     plant_on_arcs(n, *_nodes(pairs, n, len(b)), np.concatenate([a, b]), basis.parent, basis.flow)
     pairs = _distinct(pairs, basis.pairs())
     while True:
-        basis, optimal = _simplex(basis, _prices(problem, _costs(problem, *np.divmod(pairs, len(b)))), pairs, max_iter)
+        prices = _prices(problem, _costs(problem, *np.divmod(pairs, len(b))), fine)
+        basis, optimal = _simplex(basis, prices, pairs, max_iter)
         if not optimal:
             return basis, False
         used = np.abs(_costs(problem, *np.divmod(basis.pairs()[basis.flow > _NO_MASS], len(b)))) / problem.scale
@@ -136,12 +143,27 @@ def _costs(problem: Problem, i: Array, j: Array) -> Array:
     return costs
 
 
-def _prices(problem: Problem, costs: Array) -> Array:
-    """Costs as the simplex needs them: finite, and of order 1."""
+def _prices(problem: Problem, costs: Array, fine: float) -> Array:
+    """Costs as the simplex needs them: of order 1, and finite. Without a `fine` on forbidden pairs, one is guessed."""
     costs /= problem.scale
-    if (forbidden := costs == np.inf).any():  # dearer than rerouting along allowed pairs
-        costs[forbidden] = 2 * (np.abs(costs[~forbidden]).max(initial=0) + 1) * min(*problem.cost.shape, 1000) + 1
+    if (forbidden := costs == np.inf).any():
+        costs[forbidden] = fine or _detour(_largest(costs), min(*problem.cost.shape, 1000))
     return costs
+
+
+def _sure_fine(problem: Problem) -> float:
+    """Dearer than any way round along allowed pairs."""
+    n, m = problem.cost.shape
+    largest = max(_largest(problem.cost.take(rows).to_dense()) for rows in blocks(n, 2**20 // m))
+    return _detour(largest / problem.scale, min(n, m) + 1)
+
+
+def _detour(largest: float, length: int) -> float:
+    return 2 * (largest + 1) * length + 1
+
+
+def _largest(costs: Array) -> float:
+    return float(np.abs(costs[costs < np.inf]).max(initial=0))
 
 
 def _distinct(*keys: Array) -> Array:

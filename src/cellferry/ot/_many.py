@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from ._simplex import MOST_PIVOTS, improve, plant
+from ._simplex import improve, pivots_in_a_call, plant
 from ._threads import for_numba, run_all
 from ._tree import compiled
 from ._types import Array
@@ -89,18 +89,18 @@ class Plans:
         self._clouds, self._pairs = clouds, for_numba(pairs, np.int64)
         self._starts = np.cumsum(np.append(0, clouds.sizes[pairs].sum(1)), dtype=np.int64)
         self._parent, self._flow = np.empty(self._starts[-1], np.uint32), np.empty(self._starts[-1])
-        self._tasks, self._warm = clouds.tasks(pairs), False
+        self._tasks, self._planted = clouds.tasks(pairs), np.zeros(len(pairs), bool)
 
     def solve(self, points: Array, *, root: bool) -> Array:
         """As `exact_costs`, with the clouds' points at these places."""
-        clouds, across, costs = self._clouds, for_numba(points.T, float), np.empty(len(self._pairs))
+        clouds, across, costs = self._clouds, for_numba(points.T, float), np.full(len(self._pairs), -1.0)
 
         def job(task: slice) -> None:
-            trees = self._starts[task], self._parent, self._flow
-            _solve(across, clouds.weights, clouds.bounds, self._pairs[task], *trees, root, self._warm, costs[task])
+            trees = self._starts[task], self._parent, self._flow, self._planted[task]
+            while (costs[task] < 0).any():
+                _solve(across, clouds.weights, clouds.bounds, self._pairs[task], *trees, root, costs[task])
 
         run_all(job, self._tasks)
-        self._warm = True
         return costs
 
     def gradient(self, points: Array, factors: Array) -> Array:
@@ -146,17 +146,20 @@ def _solve(
     starts: Array,
     parents: Array,
     flows: Array,
+    planted: Array,
     root: bool,
-    warm: bool,
     out: Array,
 ) -> None:
+    """Work on the pairs whose cost in `out` is still negative. A long one takes several calls."""
     for p in range(len(pairs)):
+        if not out[p] < 0:
+            continue
         first, second = bounds[pairs[p, 0]], bounds[pairs[p, 1]]
         n, m = bounds[pairs[p, 0] + 1] - first, bounds[pairs[p, 1] + 1] - second
         parent, flow = parents[starts[p] : starts[p] + n + m], flows[starts[p] : starts[p] + n + m]
         costs, potential, masses, sent, taken = np.empty((n, m)), np.empty(n + m), np.empty(n + m), 0.0, 0.0
         _fill(across, first, second, root, costs)
-        if not warm:
+        if not planted[p]:
             for i in range(n):
                 sent += weights[first + i]
             for j in range(m):
@@ -164,7 +167,9 @@ def _solve(
             for node in range(n + m):  # whole weights stay whole, so flows are exact
                 masses[node] = weights[first + node] * taken if node < n else weights[second + node - n] * sent
             plant(costs, masses, parent, flow, potential)
-        improve(costs, parent, flow, potential, np.int64(MOST_PIVOTS))
+            planted[p] = True
+        if not improve(costs, parent, flow, potential, pivots_in_a_call(n + m)):
+            return
         cost = mass = 0.0
         for node in range(n + m):
             cost += flow[node] * (costs[node, parent[node] - n] if node < n else costs[parent[node] % n, node - n])

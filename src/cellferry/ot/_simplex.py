@@ -7,11 +7,19 @@ import numpy as np
 from ._tree import compiled, inlined, list_in_preorder, pivot, refresh, ship, unsigned
 from ._types import Array
 
-MOST_PIVOTS = 10**9
+DENSE_SIDE = 3000
+"""Past this many rows or columns, a start from an entropic plan saves more pivots than it costs."""
+_WORK_IN_A_CALL = 2**28  # pivots × nodes; a fraction of a second
 _INDEX_BITS = 2**24 - 1
 _POOL = 4  # arcs that are remembered for each node
 _POOL_ABOVE = 256  # columns; shorter rows are as quick to scan again
 _COARSEST = 100
+
+
+@compiled
+def pivots_in_a_call(nodes: int) -> int:
+    """Compiled code is deaf to Ctrl-C, so it hands back an unfinished tree after so many pivots."""
+    return 1 + _WORK_IN_A_CALL // nodes
 
 
 @inlined
@@ -94,7 +102,8 @@ def improve_on_arcs(
     index = list_in_preorder(parent)
     while limit > 0:
         slack = refresh(n, parent, price, potential, index)
-        pivots = _pivot_on_arcs(n, arcs, (parent, flow, price, potential, index), slack, min(limit, len(parent)))
+        most = min(limit, len(parent), pivots_in_a_call(len(parent)))
+        pivots = _pivot_on_arcs(n, arcs, (parent, flow, price, potential, index), slack, most)
         if not pivots:
             return True
         limit -= pivots
@@ -150,7 +159,7 @@ def plant(costs: Array, weights: Array, parent: Array, flow: Array, potential: A
         for k in range(rows + columns):
             left[k] = weights[k * step] / sent if k < rows else weights[n + (k - rows) * step] / taken
         _plant_greedily(part, few, left, parent[: len(left)], flow[: len(left)])
-        improve(part, parent[: len(left)], flow[: len(left)], potential[: len(left)], np.int64(MOST_PIVOTS))
+        improve(part, parent[: len(left)], flow[: len(left)], potential[: len(left)], pivots_in_a_call(len(left)))
         for i in range(rows):
             own = potential[i]
             for j in range(m):

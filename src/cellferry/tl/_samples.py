@@ -63,7 +63,7 @@ def sample_distances(
     n_hubs, rng
         The number of hubs of "factored", and their seed.
     device
-        "cpu", or "cuda" with the `gpu` extra. Exact plans between samples of up to 2,900 cells stay on the CPU.
+        "cpu", or "cuda" with the `gpu` extra. Exact plans between samples of up to 3,000 cells stay on the CPU.
 
     Returns
     -------

@@ -13,13 +13,13 @@ from ...ot._checks import require_choice, require_count, require_positive
 from ...ot._costs import on_sphere
 from ...ot._devices import require_device
 from ...ot._many import Clouds, exact_costs
+from ...ot._simplex import DENSE_SIDE
 from ...ot._solve import EPSILON, _entropic, pose, solve_problem
 from ...ot._threads import run_all, serial_blas
 from ...ot._types import Array, Device, Metric, Seed
 
 Method = Literal["exact", "entropic", "factored"]
 CostFunction = Callable[[Array, Array], Array]
-_STORED_UP_TO = 2**23  # pairs of cells; past it the solver that stores no costs is as fast
 _TASKS_IN_A_CHUNK = {"exact": 32, "entropic": 4, "factored": 1}  # each takes about as long
 _SCALE_CELLS = 1024
 _TOL = 1e-4  # a divergence is a small difference of large terms
@@ -110,7 +110,8 @@ def _solve_chunk(chunk: _Chunk) -> Array:
 
     batched, costs = np.zeros(len(pairs), bool), np.empty(len(pairs))
     if distance.method == "exact" and not callable(distance.metric):
-        batched = clouds.sizes[pairs].prod(1) <= min(_STORED_UP_TO, settings.memory_budget / 8)
+        sizes = clouds.sizes[pairs]
+        batched = (sizes.max(1) <= DENSE_SIDE) & (8 * sizes.prod(1) <= settings.memory_budget)
         costs[batched] = exact_costs(clouds, pairs[batched], root=root)
     with serial_blas():
         costs[~batched] = run_all(one, pairs[~batched])
