@@ -1,3 +1,4 @@
+import anndata as ad
 import numpy as np
 import pandas as pd
 import pytest
@@ -28,11 +29,43 @@ def test_repeated_samples_cannot_leak():
     patient = adata.obs["sample"].cat.codes.to_numpy(int) // 3
     adata.X = adata.X / 50 + np.random.default_rng(0).normal(size=(20, 12))[patient]
     adata.obs["patient"], adata.obs["condition"] = patient, patient % 2
-    leaky, honest = (held_out_patients(adata, *KEYS, patient_key=key, n_neighbors=1) for key in (None, "patient"))
+    leaky, honest = (held_out_patients(adata, *KEYS, patient_key=key, n_neighbors=1) for key in ("sample", None))
     assert leaky.summary["accuracy"].min() > 0.85
     assert honest.summary["accuracy"].max() < 0.72
     folds = honest.predictions.assign(patient=lambda table: table["sample"].str[1:].astype(int) // 3)
     assert (folds.groupby(["repeat", "patient"])["fold"].nunique() == 1).all()
+
+
+@pytest.mark.parametrize("form", ["memory", "parts", "backed view"])
+def test_held_out_cells_do_not_shape_the_pca(form, monkeypatch, tmp_path):
+    """Each fold learns on what `learn_ground_metric` would see, given only its training patients."""
+    adata, seen, fit = toy(n_samples=3, n_dims=60), [], MetricLearner.fit
+    monkeypatch.setattr(MetricLearner, "fit", lambda *given: seen.append(given[1].points.std(0)) or fit(*given))
+    adata.write_h5ad(tmp_path / "toy.h5ad")
+    given, keys = adata, KEYS
+    if form == "parts":
+        given = {name: adata[rows] for name, rows in adata.obs.groupby("sample", observed=True).indices.items()}
+        keys = None, "condition"
+    elif form == "backed view":
+        given = ad.read_h5ad(tmp_path / "toy.h5ad", backed="r")[:]
+    folds = held_out_patients(given, *keys, n_repeats=1, n_pcs=4, max_iter=0).predictions
+    training = adata[adata.obs["sample"].isin(folds.query("fold != 0")["sample"])].copy()
+    cf.tl.learn_ground_metric(training, *KEYS, n_pcs=4, max_iter=0)
+    assert seen[0] == pytest.approx(seen[-1], rel=1e-4)
+
+
+def test_a_learned_space_is_refused():
+    adata = toy()
+    cf.tl.learn_ground_metric(adata, *KEYS, key_added="mine")
+    with pytest.raises(ValueError, match="learned from labels"):
+        held_out_patients(adata, *KEYS, use_rep="X_mine")
+
+
+def test_two_columns_of_patients_are_ambiguous():
+    adata = toy()
+    adata.obs["Donor_ID"] = adata.obs["patient"] = adata.obs["sample"]
+    with pytest.raises(ValueError, match="'Donor_ID', 'patient'"):
+        held_out_patients(adata, *KEYS)
 
 
 def test_a_search_sees_only_training_patients(monkeypatch):

@@ -1,5 +1,6 @@
 """Cross-validation of a learned ground metric, by patient."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import product
@@ -10,7 +11,8 @@ import pandas as pd
 
 from .._anndata.cells import Cells, Data, Keys, listed
 from .._anndata.samples import Samples
-from .._workers import solve_each
+from .._log import deferred, info, progress
+from .._workers import stream
 from ..ot._checks import require_count
 from ..ot._types import Array, Seed
 from ..pipelines import GroundMetric
@@ -20,6 +22,7 @@ from ..steps._patients.learning import MetricLearner, in_canonical_order, standa
 from ..steps._patients.validation import Cohort, Fold, Verdict, balanced_accuracy, judge, learn_and_judge, pooled
 
 _SCORES = ["accuracy", "ari", "nmi", "vi"]
+_PATIENT = re.compile(r"(patient|donor|subject|individual|participant)[ ._]?(id)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,9 @@ def held_out_patients(
     adata, sample_key, label_key
         As in `cellferry.tl.learn_ground_metric`. Nothing is written.
     patient_key
-        A column that names each sample's patient. One patient's samples are always held out together.
+        A column that names each sample's patient. One patient's samples are always held out together. By default
+        it is the column called patient, donor, subject, individual or participant (with or without "id"), if there is
+        one. Pass the sample's column to treat all samples as independent.
     search
         Values to try for options of the learning, as in `{"rank": [2, 5], "margin": [0.2, 1]}`. Each fold chooses
         by a cross-validation of its own training patients, so the scores stay honest.
@@ -83,7 +88,8 @@ def held_out_patients(
     rng
         The seed of the splits and the permutations.
     **options
-        Those of `cellferry.GroundMetric`. `max_cells` also thins the samples that are scored.
+        Those of `cellferry.GroundMetric`. `max_cells` also thins the samples that are scored. Without `use_rep`, each
+        fold chooses its genes and fits its PCA on its training patients.
 
     Returns
     -------
@@ -99,17 +105,26 @@ def held_out_patients(
     samples = Samples.of(Cells.of(adata), sample_key)
     labels, classes = samples.classes(label_key)
     patients = _patients(samples, patient_key, labels, classes, 3 if search else 2)
-    clouds = samples.clouds(model.representation.fit(samples.cells, np.zeros(len(samples.codes), int))[1])
-    scaled, scales = standardized(clouds)
+    _require_unlearned(samples.cells, model.use_rep)
+    space, points = model.representation.fit(samples.cells, np.zeros(len(samples.codes), int))
+    scaled, scales = standardized(samples.clouds(points))
     order = canonical_order(scaled.means)
     order, generator = order[labels[order] >= 0], np.random.default_rng(rng)
     cohort = Cohort(in_canonical_order(scaled.take(order)), labels[order], patients[order])
 
+    def seen_in_training(own: Cohort, held_out: Array) -> Cohort:
+        """The learner standardises for itself, so only a PCA could carry something over from the held-out cells."""
+        if space.axes is None:
+            return own
+        placed = _placed(model, samples.cells, np.isin(samples.codes, order[~held_out]))
+        return replace(own, clouds=in_canonical_order(samples.clouds(placed).take(order)))
+
     cohorts = [cohort, *(cohort.permuted(generator) for _ in range(n_permutations))]
     splits = [(own, own.folds(n_folds, generator)) for own in cohorts for _ in range(n_repeats)]
     seed = int(generator.integers(2**32))
-    folds = [Fold(own, mask, learners, n_folds, n_neighbors, seed) for own, masks in splits for mask in masks]
-    solved = iter(solve_each(learn_and_judge, folds, "Folds"))
+    tests = [(own, mask) for own, masks in splits for mask in masks]
+    folds = (Fold(seen_in_training(own, mask), mask, learners, n_folds, n_neighbors, seed) for own, mask in tests)
+    solved = iter(list(progress(stream((learn_and_judge, fold) for fold in folds), "Folds", len(tests))))
     learned = [[next(solved) for _ in masks] for _, masks in splits]
     accuracies = [
         balanced_accuracy(own.labels, pooled(v, masks)) for (own, masks), v in zip(splits, learned, strict=True)
@@ -141,7 +156,41 @@ def _candidates(search: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(search, values, strict=True)) for values in product(*search.values())]
 
 
+def _require_unlearned(cells: Cells, use_rep: str | None) -> None:
+    for part in cells.parts:
+        record = part.uns.get(str(use_rep).removeprefix("X_"))
+        if isinstance(record, Mapping) and record.get("tool") == GroundMetric.__name__:
+            raise ValueError(
+                f"obsm[{use_rep!r}] was learned from labels, so no patient would be held out of it. "
+                "Pass the use_rep that it was learned from."
+            )
+
+
+def _placed(model: GroundMetric, cells: Cells, training: Array) -> Array:
+    """All cells, in the space that a fit to the training cells alone would give."""
+    # A view of a file cannot be indexed again.
+    parts = [part.to_memory() if part.isbacked and part.is_view else part for part in cells.parts]
+    seen = Cells.of(
+        [part[training[rows]] for part, rows in zip(parts, cells.slices, strict=True) if training[rows].any()]
+    )
+    token = deferred.set([])  # the fit to all cells has said it already
+    try:
+        return model.representation.fit(seen, np.zeros(len(seen), int))[0].place(cells, model.layer)
+    finally:
+        deferred.reset(token)
+
+
+def _patient_key(cells: Cells) -> str | None:
+    """Forgetting patient_key would flatter the scores, so a column that plainly names patients is used."""
+    found = sorted({key for part in cells.parts for key in part.obs.columns if _PATIENT.fullmatch(str(key))})
+    if len(found) > 1:
+        raise ValueError(f"Any of {listed(found)} could name the patients. Pass one as patient_key.")
+    info(f"holding out by obs[{found[0]!r}]" if found else "no patient_key: taking each sample for another patient")
+    return found[0] if found else None
+
+
 def _patients(samples: Samples, key: str | None, labels: Array, classes: list[str], fewest: int) -> Array:
+    key = _patient_key(samples.cells) if key is None else key
     patients = np.arange(len(labels)) if key is None else samples.column(key)[0]
     if (missing := (patients < 0) & (labels >= 0)).any():
         raise ValueError(f"obs[{key!r}] is missing (NaN) for the samples {listed(samples.names[missing])}.")
