@@ -23,6 +23,20 @@ def test_the_toy_problem_is_solved_where_euclidean_transport_fails(seed, angle):
     assert (summary.loc[["euclidean", "standardized"], ["accuracy", "ari"]] < [0.7, 0.4]).all(axis=None)
 
 
+def test_one_wild_cell_costs_at_most_its_own_sample():
+    adata = cf.datasets.ggml_toy()
+    adata.X[0] = 1e4 * adata.X.std(0)
+    assert held_out_patients(adata, *KEYS, n_repeats=1).summary.loc["learned", "accuracy"] > 0.96
+
+
+def test_lazy_input_gives_the_same_scores(tmp_path):
+    pytest.importorskip("xarray")
+    adata = toy(n_samples=3, n_dims=60)
+    adata.write_zarr(tmp_path / "toy.zarr")
+    lazy = ad.experimental.read_lazy(tmp_path / "toy.zarr")
+    pd.testing.assert_frame_equal(*(held_out_patients(one, *KEYS, n_repeats=1).predictions for one in (adata, lazy)))
+
+
 def test_repeated_samples_cannot_leak():
     """Each patient is sampled three times, and the labels mean nothing."""
     adata = toy(n_samples=20, n_dims=12)

@@ -29,7 +29,11 @@ class Samples:
         if len(names) == len(codes) > 2:
             raise ValueError(f"Every cell has its own value of {listed(keys)}, so that is no sample key.")
         single = len(keys) == len(cells.parts) == 1
-        ranks = pd.Categorical(cells.parts[0].obs[keys[0]]).codes if single else np.argsort(np.argsort(names))[codes]
+        if single:  # a lazy obs gives xarray, which keeps the categories in its dtype
+            column = cells.parts[0].obs[keys[0]]
+            ranks = pd.Categorical(np.asarray(column), getattr(column.dtype, "categories", None)).codes
+        else:
+            ranks = np.argsort(np.argsort(names))[codes]
         order = np.argsort(ranks[np.unique(codes, return_index=True)[1]])
         return cls(cells, np.argsort(order)[codes], pd.Index(names, name=keys[0] if single else None)[order])
 

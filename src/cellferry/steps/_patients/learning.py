@@ -17,6 +17,7 @@ from .start import first_projection
 from .triplets import TripletLoss
 
 Penalty = Literal["frobenius", "l1", "nuclear"]
+_FENCE = 2  # times the range of all but the outer thousandths of the cells
 
 
 class Learned(NamedTuple):
@@ -64,7 +65,7 @@ class MetricLearner:
         needed = 8.0 * depth**2 * (2 * len(np.unique(labels)) + 6)
         settings.require_memory(needed, f"A metric on {depth} dimensions", "Leave use_rep out to use PCs")
         with serial_blas():
-            clouds, scales = standardized(clouds)
+            clouds, scales = standardized(_fenced(clouds))
             if not scales.any():
                 raise ValueError("All cells have the same coordinates, so there is no metric to learn.")
             order = canonical_order(clouds.means)
@@ -114,6 +115,14 @@ class MetricLearner:
             return projection * max(1 - by / self._norm(projection), 0)
         left, lengths, right = np.linalg.svd(projection, full_matrices=False)
         return left * np.maximum(lengths - by, 0) @ right
+
+
+def _fenced(clouds: Clouds) -> Clouds:
+    """With wild values pulled in, or one cell could set a dimension's scale and the start."""
+    points, skipped = clouds.points, 1 + len(clouds.points) // 1000
+    low, high = np.partition(points, [skipped, -1 - skipped], axis=0)[[skipped, -1 - skipped]]
+    reach = np.where(high > low, _FENCE * (high - low), np.inf)
+    return clouds.at(np.clip(points, low - reach, high + reach))
 
 
 def standardized(clouds: Clouds) -> tuple[Clouds, Array]:
