@@ -1,7 +1,7 @@
 # %% [markdown]
 # # What tells patients apart?
 #
-# Here are kidney biopsies of IgA nephropathy. Each is a cloud of glomeruli, the kidney's filters, which are described by
+# Here are kidney biopsies of IgA nephropathy. Each is a cloud of glomeruli, the kidney's filters, described by
 # 14 measures of shape; a cloud of cells works the same way. Each biopsy is labelled with its band of kidney function
 # (eGFR), where "<30" is the worst. We keep those with at least 15 glomeruli, and put half of them aside.
 

@@ -23,10 +23,10 @@ def by_pot(adata, cost):
     return np.array([[pot.emd2([], [], cost(x, y)) for y in clouds] for x in clouds])
 
 
-@pytest.mark.parametrize("stored", [0, 500, 10**6])
+@pytest.mark.parametrize("stored", [0, 30, 10**6])
 @pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "cosine", "correlation"])
 def test_named_metrics_equal_pot_with_samples_of_any_size(adata, metric, stored, monkeypatch):
-    monkeypatch.setattr(step, "_STORED_UP_TO", stored)
+    monkeypatch.setattr(step, "DENSE_SIDE", stored)
     before, found = state_of(adata), sample_distances(adata, "batch", metric=metric)
     truth = by_pot(adata, partial(cdist, metric=metric))
     np.testing.assert_allclose(found ** (1 + (metric == "sqeuclidean")), truth, atol=1e-7)
