@@ -26,8 +26,9 @@ from ._threads import blocks, run_all, serial_blas
 from ._tiled_cost import TiledCost
 from ._types import Array
 
-_ERROR = 0.025
-_FEWEST_PARTNERS = 1536
+# The last of the error sits in a few choosy points, and is dear to remove. So past many partners, more is allowed.
+_ERROR, _DEAR_ERROR = 0.025, 0.045
+_FEWEST_PARTNERS, _MANY_PARTNERS = 1536, 12_000
 # With more of the pairs than this, their gathering and the further iterations cost what is saved.
 _MOST_PAIRS = 0.3
 _MOST_BAN_CODES = 256
@@ -84,11 +85,14 @@ def _thinned(problem: Problem) -> tuple[Cost | None, Array, dict[str, Any]]:
         chances = _chances(importance, np.outer(sources.sizes, targets.sizes), pairs)
         chances[sources.is_stray], chances[:, targets.is_stray] = 1, 1
         tiled = TiledCost(cost, Tiles(sources.groups, targets.groups, _drawn(chances, phases, sources, targets)))
-        if (error := max(forward.error(tiled), backward.error(tiled.T))) <= _ERROR:
+        allowed = _ERROR if pairs < _MANY_PARTNERS * max(n, m) else _DEAR_ERROR
+        if (error := max(forward.error(tiled), backward.error(tiled.T))) <= allowed:
             kept = float(sources.sizes @ chances @ targets.sizes) / (n * m)
             report = {"pairs_kept": kept, "neglected_mass": forward.neglected(tiled.tiles), "sampling_error": error}
             return tiled, epsilon * g, report
-        pairs *= np.clip((error / _ERROR) ** 0.7, 1.25, 3)  # the error falls faster as regions fill up
+        # The error falls faster than 1 / pairs as regions fill up.
+        strict, lax = (pairs * np.clip((error / level) ** 0.7, 1.15, 3) for level in (_ERROR, _DEAR_ERROR))
+        pairs = min(strict, max(lax, _MANY_PARTNERS * max(n, m)))
     return None, epsilon * g, {}
 
 
