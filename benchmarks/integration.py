@@ -1,6 +1,7 @@
 """The integrations beside harmonypy, scanorama and bbknn, on the same PCs and after compilation."""
 
 import argparse
+import resource
 import subprocess
 import tracemalloc
 import warnings
@@ -84,6 +85,7 @@ if __name__ == "__main__":
         adata = many_cells(*map(int, size.split("x")))
         for name in args.methods:
             print(f"{size} {name}: {timed(partial(METHODS[name], adata))[0]:.3f} s", end="")
+            print(f", process peak so far {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GiB", end="")
             if args.memory:
                 tracemalloc.start()
                 METHODS[name](adata)

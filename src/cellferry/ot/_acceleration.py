@@ -3,11 +3,13 @@
 import numpy as np
 from scipy.linalg import lapack
 
-from ._costs import Cost
+from ._costs import ALL, Cost
+from ._kernel import GROUP
 from ._problem import Problem
+from ._tiled_cost import TiledCost
 from ._types import Array
 
-_REGIONS = 64
+_REGIONS, _MOST_COLUMNS = 64, 2**16
 # Newton's step is built on the host, at the price of dozens of iterations on a GPU. A mild problem ends sooner.
 _FIRST_WAIT = {"cpu": 0, "cuda": 40}
 
@@ -64,10 +66,14 @@ class CoarseNewton:
 
     def __init__(self, problem: Problem) -> None:
         self._problem, (n, m) = problem, problem.cost.shape
-        self._size = min(n, 512, 2**25 // m)
-        self._width = min(m, max(4 * self._size, n * m // 2**14))
+        self._cost, pairs = problem.cost, n * m
+        if isinstance(problem.cost, TiledCost):
+            self._cost, pairs = problem.cost.whole, problem.cost.tiles.weights.nnz * GROUP**2
+        self._size = min(n, 512)
+        self._columns = ALL if m <= _MOST_COLUMNS else np.sort(np.random.default_rng(0).permutation(m)[:_MOST_COLUMNS])
+        self._width = min(m, _MOST_COLUMNS, max(4 * self._size, pairs // 2**14))
         # What building it costs, in iterations.
-        self._price = self._size**2 * (self._width + self._size / 2) / 50 / (n * m + 5e5)
+        self._price = self._size**2 * (self._width + self._size / 2) / 50 / (pairs + 5e5)
         self._first_wait = _FIRST_WAIT[problem.device] if problem.scale <= 110 * problem.epsilon else 0
         self._built_at = 0
         self._shares: Array | None = None
@@ -77,37 +83,45 @@ class CoarseNewton:
         problem, (n, m) = self._problem, self._problem.cost.shape
         again = max(15 if self._size == n else 25, 4 * self._price)  # a sample's own noise hides small changes
         wait = max(self._price, self._first_wait) if self._shares is None else again
-        if iteration - self._built_at < wait or self._size < min(n, 128) or not problem.cost.is_dense:
+        if iteration - self._built_at < wait or not self._cost.is_dense:
             return False
         rows, masses = np.arange(n), np.maximum(np.exp(log_masses - max(log_masses.max(), -1e300)), 1e-6)
         if self._size < n:
-            rows, masses = sample_rows(problem.cost, masses, self._size - _REGIONS, problem)
-        shares = (
-            problem.cost.take(rows).kernel(problem.epsilon, device=problem.device).shares(problem.log_weights[1] + g)
-        )
+            rows, masses = sample_rows(self._cost, masses, self._size - _REGIONS, problem)
+        log_v = (problem.log_weights[1] + g)[self._columns]
+        kernel = self._cost.take(rows, self._columns).kernel(problem.epsilon, device=problem.device)
+        shares = kernel.shares(log_v)
         shares *= shares > 1e-12  # their products would be subnormal, and slow
         masses = (masses / masses.max()).astype(np.float32)
         row_gains, column_gains = problem.responses(f, g)
         inverse_sums = 1 / (masses @ shares + np.float32(1e-9))
-        seen = np.sort(np.random.default_rng(0).permutation(m)[: self._width])
+        seen = np.sort(np.random.default_rng(0).permutation(len(log_v))[: self._width])
         scaled = shares.take(seen, axis=1)
         coverage = scaled.sum(1, keepdims=True) + np.float32(1e-20)
-        scaled *= np.sqrt(inverse_sums * column_gains, dtype=np.float32)[seen]
+        scaled *= np.sqrt(inverse_sums * column_gains[self._columns], dtype=np.float32)[seen]
         self._row_weights = (masses * row_gains[rows]).astype(np.float32)
         links = scaled @ scaled.T / coverage * self._row_weights
         # In a sample, a row that links mostly to itself looks more isolated than it is.
         caution = 1e-4 if (self._size, self._width) == (n, m) else 0.005 + 0.5 * links.diagonal()
         links *= links > 1e-10
         self._factors = lapack.sgetrf(np.diag(np.ones(len(rows), np.float32) + caution) - links)[:2]
-        self._shares, self._column_weights, self._built_at = shares, inverse_sums * column_gains, iteration
+        self._shares, self._built_at = shares, iteration
+        if self._columns is ALL:
+            self._spread = lambda on_rows: (on_rows * self._row_weights) @ shares * (inverse_sums * column_gains)
+        else:  # R is too long to hold
+            back = self._cost.take(rows).T.kernel(problem.epsilon, device=problem.device)
+            log_u = np.log(masses) - np.nan_to_num(kernel.log_sums(log_v, len(rows)), neginf=0)
+            self._spread = lambda on_rows: (
+                back.average(log_u, (on_rows * row_gains[rows])[:, None])[:, 0] * column_gains
+            )
         return True
 
     def stretch(self, step: Array) -> Array:
         """Newton's step from Sinkhorn's."""
         if self._shares is None:
             return step
-        on_rows = self._shares @ step.astype(np.float32)
+        on_rows = self._shares @ step[self._columns].astype(np.float32)
         if self._problem.is_balanced:  # a constant added to g changes nothing
             on_rows -= self._row_weights @ on_rows / self._row_weights.sum()
         solved = lapack.sgetrs(*self._factors, on_rows)[0]
-        return step + (solved * self._row_weights) @ self._shares * self._column_weights
+        return step + self._spread(solved)

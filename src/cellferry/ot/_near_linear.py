@@ -86,7 +86,8 @@ def _thinned(problem: Problem) -> tuple[Cost | None, Array, dict[str, Any]]:
         chances[sources.is_stray], chances[:, targets.is_stray] = 1, 1
         tiled = TiledCost(cost, Tiles(sources.groups, targets.groups, _drawn(chances, phases, sources, targets)))
         allowed = _ERROR if pairs < _MANY_PARTNERS * max(n, m) else _DEAR_ERROR
-        if (error := max(forward.error(tiled), backward.error(tiled.T))) <= allowed:
+        error = forward.error(tiled)
+        if error <= allowed and (error := max(error, backward.error(tiled.T))) <= allowed:
             kept = float(sources.sizes @ chances @ targets.sizes) / (n * m)
             report = {"pairs_kept": kept, "neglected_mass": forward.neglected(tiled.tiles), "sampling_error": error}
             return tiled, epsilon * g, report
