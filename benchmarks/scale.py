@@ -87,7 +87,9 @@ def low_rank(n, python, rank):
     adata = two_times(n)
     (seconds, plan), (_, truth) = coupled(adata, **PLAIN), coupled(adata, full=True, **PLAIN)
     with TemporaryDirectory() as folder:
-        ad.AnnData(obs=adata.obs[["time"]], obsm={"X_pca": adata.obsm["X_pca"]}).write_h5ad(f"{folder}/in.h5ad")
+        ad.AnnData(adata.obsm["X_pca"], adata.obs[["time"]], obsm={"X_pca": adata.obsm["X_pca"]}).write_h5ad(
+            f"{folder}/in.h5ad"
+        )
         subprocess.run([python, "-c", MOSCOT, f"{folder}/in.h5ad", str(rank), f"{folder}/out.npz"], check=True)
         q, r, theirs = np.load(f"{folder}/out.npz").values()
     other = cf.ot.LowRankCoupling(q.astype(float), r.astype(float), np.nan, cf.ot.Convergence())

@@ -26,3 +26,14 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: bash .ci/run
+
+  oldest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - uses: astral-sh/setup-uv@v5
+      - run: uv venv --python 3.11
+      - run: uv pip compile --resolution lowest-direct --extra dask pyproject.toml --output-file oldest.txt
+      - run: uv pip install --requirement oldest.txt . hypothesis igraph mudata pot pytest
+      - run: .venv/bin/python -m pytest

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import anndata as ad
 import numpy as np
 import ot as pot
@@ -276,3 +278,18 @@ def test_tuning_takes_the_best_setting():
     tried = record["tuning"].query("method == 'mapping'")
     assert len(tried) == 3
     assert record["sections"]["epsilon"][0] == tried["epsilon"][tried["pearson"].idxmax()]
+
+
+def test_imputing_many_sparse_genes_takes_little_more_than_the_result(monkeypatch):
+    cells, tissue = gradients(6000, 1500, genes=20)[:2]
+    cf.tl.spatial_map(cells, tissue)
+    wide = ad.AnnData(
+        sparse.random(6000, 3000, 0.02, "csr", np.float32, rng=0), cells.obs, obsm=cells.obsm, uns=cells.uns
+    )
+    monkeypatch.setattr("cellferry.tl._mapped._BLOCK_VALUES", 2**20)
+    tracemalloc.start()
+    imputed = cf.tl.impute_genes(wide, tissue)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert imputed.shape == (1500, 3000)
+    assert peak < 4 * 6000 * 3000  # the cells' genes, were they dense

@@ -20,6 +20,7 @@ from ..steps._representation import dense
 from .cells import lookup
 
 _BLOCK_VALUES = 2**24
+_LAZY_PARTS = 4  # each of Dask's threads holds several copies of a block of a lazy layer
 
 
 def in_memory(values: Any) -> Any:
@@ -97,10 +98,12 @@ class Source:
 
         matrix = self.matrix
         if not is_lazy(matrix):
-            matrix = read_elem_lazy(getattr(matrix, "group", matrix), chunks=(_runs(matrix)[0].stop, width))
+            matrix = read_elem_lazy(
+                getattr(matrix, "group", matrix), chunks=(_runs(matrix, _LAZY_PARTS)[0].stop, width)
+            )
         tasks = [
             (dask.delayed(self._job(rows, None, job, per_cell), pure=False, traverse=False)(matrix[rows]), rows)
-            for rows in _runs(matrix)
+            for rows in _runs(matrix, _LAZY_PARTS)
         ]
         return da.concatenate(
             [da.from_delayed(task, (rows.stop - rows.start, width), np.float32) for task, rows in tasks]
@@ -112,8 +115,8 @@ class Source:
         return partial(_run, columns, factors, job, tuple(values[rows] for values in per_cell))
 
 
-def _runs(matrix: Any) -> list[slice]:
-    n, size = matrix.shape[0], max(1, _BLOCK_VALUES // matrix.shape[1])
+def _runs(matrix: Any, parts: int = 1) -> list[slice]:
+    n, size = matrix.shape[0], max(1, _BLOCK_VALUES // parts // matrix.shape[1])
     if not is_lazy(matrix):
         return blocks(n, size)
     # A chunk is read whole, so runs end where chunks do, unless one is too large to be dense.

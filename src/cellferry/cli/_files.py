@@ -6,6 +6,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+_CHUNK_ROWS = 250
+
 
 def check_output(output: Path) -> None:
     """Refuse, before any work, a path that cannot or must not be written."""
@@ -60,12 +62,30 @@ def write(results: dict[Path, Any]) -> None:
         stack.enter_context(anndata.settings.override(allow_write_nullable_strings=True))  # the input may have them
         moves = []
         for output, adata in results.items():
-            folder = stack.enter_context(TemporaryDirectory(prefix=".cellferry-", dir=output.resolve().parent))
+            # After an error, zarr's threads may still be writing; that must not hide the error.
+            scratch = TemporaryDirectory(prefix=".cellferry-", dir=output.resolve().parent, ignore_cleanup_errors=True)
+            folder = stack.enter_context(scratch)
             fresh = Path(folder) / f"new{output.suffix}"
-            (adata.write_zarr if output.suffix == ".zarr" else adata.write_h5ad)(fresh)
+            _write_zarr(adata, fresh) if output.suffix == ".zarr" else adata.write_h5ad(fresh)
             moves.append((fresh, output.resolve()))
         for fresh, output in moves:
             _replace(fresh, output)
+
+
+def _write_zarr(adata: Any, path: Path) -> None:
+    """Dense Dask arrays go in chunks of whole rows, as they are computed. zarr's own would be rewritten many times."""
+    import anndata
+    import zarr
+
+    def by_rows(write: Any, group: Any, name: str, element: Any, *, dataset_kwargs: Any, iospec: Any) -> None:
+        if iospec.encoding_type == "array" and hasattr(element, "compute"):
+            dataset_kwargs = {**dataset_kwargs, "chunks": (_CHUNK_ROWS, element.shape[1])}
+        write(group, name, element, dataset_kwargs=dataset_kwargs)
+
+    adata.strings_to_categoricals()
+    root = zarr.open_group(path, mode="w", zarr_format=anndata.settings.zarr_write_format)
+    anndata.experimental.write_dispatched(root, "/", adata, callback=by_rows)
+    zarr.consolidate_metadata(root.store)
 
 
 def _replace(fresh: Path, output: Path) -> None:

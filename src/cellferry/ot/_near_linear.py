@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from numba import njit
 from scipy import sparse
-from scipy.optimize import brentq
 
 from .._log import info
 from .._settings import settings
@@ -145,6 +144,8 @@ class _View:
 
 def _chances(importance: Array, sizes: Array, pairs: float) -> Array:
     """Chances in proportion to the importance, up to 1, that keep this many pairs."""
+    from scipy.optimize import brentq  # slow to import
+
     gain = brentq(lambda log: np.vdot(np.minimum(importance * np.exp(log), 1), sizes) - pairs, -30, 70, xtol=0.01)
     return np.minimum(importance * np.exp(gain), 1)
 

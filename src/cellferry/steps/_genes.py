@@ -40,8 +40,10 @@ class GeneShifts:
         return cls(slopes.astype(np.float32), (unexplained - level).astype(np.float32))
 
     def __call__(self, genes: Array, moves: Array, codes: Array) -> Array:
-        """Correct the genes of some cells, given their moves in the reduced space and their batches."""
-        return genes + moves.astype(np.float32) @ self.slopes - self.unexplained[codes]
+        """Correct the genes of some cells in place, given their moves in the reduced space and their batches."""
+        genes += moves.astype(np.float32) @ self.slopes
+        genes -= self.unexplained[codes]
+        return genes
 
 
 def _moments(n_batches: int, genes: Any, centred: Array, codes: Array) -> tuple[Array, Array]:
