@@ -46,7 +46,7 @@ def trajectory(
     adata, cells, label_key, time, condition, key
         As in `cellferry.tl.ancestors`.
     basis
-        A key of obsm, with or without its "X_".
+        A key of obsm, with or without its `X_`.
     size, ax, show
         As in `integration`. `ax` needs one Axes for each time.
 

@@ -50,7 +50,7 @@ def interpolate_time(
     Returns
     -------
     New cells, with X (on the log scale, if it held counts), and each entry of obsm that is the `use_rep` or starts
-    with "X_". `obs` has their time, and the names of the `source_cell` and `target_cell` that each lies between.
+    with `X_`. `obs` has their time, and the names of the `source_cell` and `target_cell` that each lies between.
     """
     course = Course.of(adata, key, condition)
     if len(course.tracks) > 1:
