@@ -15,7 +15,7 @@ _WIDTHS = 0.25, 1.0, 4.0
 
 
 def energy_distance(x: ArrayLike, y: ArrayLike) -> float:
-    """2 E|X - Y| - E|X - X'| - E|Y - Y'|, in the data's units.
+    """2 E‖X - Y‖ - E‖X - X'‖ - E‖Y - Y'‖, in the data's units.
 
     The estimate is unbiased: 0 on average for two samples of one distribution, and so at times negative.
     """
@@ -37,7 +37,7 @@ def energy_distances(guesses: Iterable[Array], truth: Array) -> list[float]:
 
 
 def mmd(x: ArrayLike, y: ArrayLike, *, bandwidth: float | None = None) -> float:
-    """The unbiased squared maximum mean discrepancy, under the kernel exp(-|x - y|² / (2 bandwidth²)).
+    """The unbiased squared maximum mean discrepancy, under the kernel exp(-‖x - y‖² / (2 bandwidth²)).
 
     By default it is the mean over three bandwidths: a half, one and two times the root mean squared distance of `y`
     from its centre. Pass the observed cells as `y`, so that all predictions are judged by the same kernels.
