@@ -22,7 +22,7 @@ lint: .venv/.has-lint
 
 # It runs the tutorials, which download their data. SPHINXOPTS="-D nb_execution_mode=off" skips that.
 docs: .venv/.has-docs
-	$(BIN)/sphinx-build --quiet --fail-on-warning $(SPHINXOPTS) docs docs/_build
+	$(BIN)/sphinx-build --quiet --fail-on-warning $(SPHINXOPTS) docs docs/_build/html
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

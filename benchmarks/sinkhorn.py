@@ -1,8 +1,6 @@
 """The linear solvers beside POT and ott-jax, to one marginal error and from the points."""
 
 import argparse
-import subprocess
-import sys
 import warnings
 from functools import partial
 
@@ -67,19 +65,9 @@ def compare_exact(name, x, y):
     print(f"costs differ by {abs(plan.cost / cost - 1):.0e}", flush=True)
 
 
-LARGE = """
-import time, numpy as np, cellferry as cf
-x, y = np.random.default_rng(0).standard_normal((2, 100_000, 30), "f4") + np.arange(100_000, dtype="f4")[:, None] % 5
-start = time.perf_counter()
-assert cf.ot.solve(x, y + 1).converged
-seconds = time.perf_counter() - start
-peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 2**20
-print(f"100,000 × 100,000: {seconds:.1f} s, {peak:.2f} GiB at the peak of the whole process")
-"""
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=["real", "mixture", "small", "exact", "large"])
+    parser.add_argument("parts", nargs="+", choices=["real", "mixture", "small", "exact"])
     parser.add_argument("--data", help='an .h5ad with two values of obs["condition"]; by default the shipped set')
     parser.add_argument("--no-ott", action="store_true", help="skip ott-jax, which takes minutes")
     parser.add_argument("--seed", type=int, default=0)
@@ -95,5 +83,3 @@ if __name__ == "__main__":
     if "exact" in args.parts:
         for n in (200, 1000, 5000):
             compare_exact("real", x[:n], y[:n])
-    if "large" in args.parts:
-        subprocess.run([sys.executable, "-c", LARGE], check=True)
