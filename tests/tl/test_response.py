@@ -299,7 +299,7 @@ def test_cells_on_another_scale_are_refused():
         cf.tl.apply_response(logged(500), stored)
     scaled = logged(1e4)
     scaled.X = sc.pp.scale(scaled.X.toarray())
-    with pytest.raises(ValueError, match="hold counts, but the training cells were scaled"):
+    with pytest.raises(ValueError, match="hold counts, but the fitted cells were scaled"):
         predict(scaled, counts, sample_key=None, method="gaussian")
 
 

@@ -5,6 +5,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from anndata import AnnData, ImplicitModificationWarning
 from scipy import sparse
 
@@ -98,7 +99,9 @@ def _loaded(value: Any) -> Any:
     """A lazily read AnnData holds dask arrays."""
     if isinstance(value, dict):
         return {key: _loaded(item) for key, item in value.items()}
-    return value.compute() if is_lazy(value) else value
+    value = value.compute() if is_lazy(value) else value
+    # zarr gives text in a type whose deep copy crashes numpy 2.0.
+    return value.astype(object) if isinstance(value, np.ndarray) and value.dtype.kind == "T" else value
 
 
 def require_writable(cells: Cells, slots: Slots, tool: str) -> None:

@@ -66,12 +66,13 @@ class CoarseNewton:
 
     def __init__(self, problem: Problem) -> None:
         self._problem, (n, m) = problem, problem.cost.shape
-        self._cost, pairs = problem.cost, n * m
-        if isinstance(problem.cost, TiledCost):
+        self._cost, self._size, pairs, held = problem.cost, min(n, 512), n * m, _MOST_COLUMNS
+        if isinstance(problem.cost, TiledCost):  # the sample shrinks with the tiles, whose memory it must not dwarf
             self._cost, pairs = problem.cost.whole, problem.cost.tiles.weights.nnz * GROUP**2
-        self._size = min(n, 512)
-        self._columns = ALL if m <= _MOST_COLUMNS else np.sort(np.random.default_rng(0).permutation(m)[:_MOST_COLUMNS])
-        self._width = min(m, _MOST_COLUMNS, max(4 * self._size, pairs // 2**14))
+            self._size = min(self._size, max(2 * _REGIONS, n // GROUP))
+            held = min(held, max(4 * self._size, pairs // 2**14))
+        self._width = min(m, held, max(4 * self._size, pairs // 2**14))
+        self._columns = ALL if m <= held else np.sort(np.random.default_rng(0).permutation(m)[:held])
         # What building it costs, in iterations.
         self._price = self._size**2 * (self._width + self._size / 2) / 50 / (pairs + 5e5)
         self._first_wait = _FIRST_WAIT[problem.device] if problem.scale <= 110 * problem.epsilon else 0
@@ -100,7 +101,10 @@ class CoarseNewton:
         coverage = scaled.sum(1, keepdims=True) + np.float32(1e-20)
         scaled *= np.sqrt(inverse_sums * column_gains[self._columns], dtype=np.float32)[seen]
         self._row_weights = (masses * row_gains[rows]).astype(np.float32)
-        links = scaled @ scaled.T / coverage * self._row_weights
+        links = scaled @ scaled.T
+        del scaled
+        links /= coverage
+        links *= self._row_weights
         # In a sample, a row that links mostly to itself looks more isolated than it is.
         caution = 1e-4 if (self._size, self._width) == (n, m) else 0.005 + 0.5 * links.diagonal()
         links *= links > 1e-10
