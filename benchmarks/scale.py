@@ -29,7 +29,8 @@ adata = anndata.read_h5ad(sys.argv[1])
 adata.obs["time"] = adata.obs["time"].astype("category")
 start = time.perf_counter()
 problem = TemporalProblem(adata).prepare("time", joint_attr="X_pca")
-output = problem.solve(rank=int(sys.argv[2]), epsilon=0, batch_size=1024, initializer="rank2")[0, 1].solution._output
+streamed = {"batch_size": 1024} if adata.n_obs > 40_000 else {}
+output = problem.solve(rank=int(sys.argv[2]), **streamed)[0, 1].solution._output
 np.savez(sys.argv[3], q=output.q, r=output.r, seconds=time.perf_counter() - start)
 """
 
@@ -140,7 +141,7 @@ if __name__ == "__main__":
     parser.add_argument("--growth", type=int, nargs="+", default=[], metavar="CELLS")
     parser.add_argument("--moscot", metavar="PYTHON", help="an interpreter that has it")
     parser.add_argument("--moscot-cells", type=int, default=100_000)
-    parser.add_argument("--rank", type=int, default=100)
+    parser.add_argument("--rank", type=int, default=50)
     parser.add_argument("--cap", type=float, metavar="GIB")
     args = parser.parse_args()
     for job, sizes in ((accuracy, args.accuracy), (growth, args.growth)):
