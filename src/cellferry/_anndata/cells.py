@@ -141,9 +141,14 @@ class Design:
         return Batches.of(clouds, self.rows, self.labels, self.reference)
 
 
+def name_of(value: Any) -> str:
+    """A label as text; for several columns, a tuple of them."""
+    return "_".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+
+
 def batch_name(value: Any, names: list[str], role: str) -> str:
     """The name of a batch that is given by its label, or by a tuple of them for several columns."""
-    name = "_".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+    name = name_of(value)
     if name not in names:
         raise KeyError(f"{role} {name!r} is not one of the batches, which are {listed(names)}.")
     return name

@@ -17,7 +17,7 @@ from ..ot import Coupling
 from ..ot._packing import Packed, Side, pack, unpack
 from ..ot._reordered import Reordered
 from ..ot._types import Array
-from .cells import Cells, Data, listed, lookup
+from .cells import Cells, Data, listed, lookup, name_of
 from .results import Slots
 from .source import in_memory
 
@@ -91,7 +91,7 @@ def _lanes(ends: list[Array], n_obs: int) -> Array:
 
 def known_as(value: Any, names: Sequence[str]) -> str:
     """The name by which a label is stored: its text or, for a number, the one name of equal value."""
-    name = "_".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+    name = name_of(value)
     numbers = pd.to_numeric(pd.Series([name, *names]), errors="coerce").to_numpy()
     equal = {other for other, number in zip(names, numbers[1:], strict=True) if number == numbers[0]}
     if not equal and numbers[0] % 1:  # a float32 column hands out its 0.1 as 0.10000000149011612

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from scipy import sparse
 
-from .._anndata.cells import Cells, Data, Design, Keys, as_keys, listed
+from .._anndata.cells import Cells, Data, Design, Keys, as_keys, listed, name_of
 from .._anndata.expression import Expression, require_room_for_layers, shared_genes
 from .._anndata.results import Slots, require_writable, write
 from .._anndata.source import matrix_of
@@ -139,8 +139,7 @@ class Correction(Pipeline):
         return entries, record
 
     def _params(self, batch_key: Keys) -> dict[str, Any]:
-        named = self.reference if not isinstance(self.reference, tuple | list) else "_".join(map(str, self.reference))
-        return super()._params(batch_key) | ({} if named is None else {"reference": str(named)})
+        return super()._params(batch_key) | ({} if self.reference is None else {"reference": name_of(self.reference)})
 
 
 @dataclass(kw_only=True)

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
+from ..ot._reordered import inverse
 from ..ot._types import Array
 
 
@@ -87,9 +88,7 @@ class Batches:
     @cached_property
     def places(self) -> Array:
         """Each input row's cell: indexing a result with this restores the input's order."""
-        places = np.empty_like(self.rows)
-        places[self.rows] = np.arange(len(self.rows))
-        return places
+        return inverse(self.rows)
 
     def graph_in_input_order(self, graph: sparse.csr_matrix) -> sparse.csr_matrix:
         """A cells × cells matrix with its rows and columns in the input's order."""
