@@ -8,7 +8,7 @@ from ._costs import Cost, FactoredCost
 from ._coupling import Coupling, SparseCoupling, safe_inverse
 from ._entropic import EntropicCoupling
 from ._reordered import Reordered, inverse
-from ._solve import TOL, _entropic
+from ._solve import TOL, solve_entropic
 from ._tiled_cost import TiledCost
 from ._types import Array
 
@@ -26,7 +26,7 @@ def reweighted(coupling: Coupling, rows: Array, columns: Array) -> Coupling:
         return SparseCoupling(coupling.to_sparse().multiply(rows[:, None]).multiply(columns))
     problem = coupling.problem
     a, b = (old * new * (old.sum() / (old @ new)) for old, new in ((problem.a, rows), (problem.b, columns)))
-    return _entropic(replace(problem, a=a, b=b), TOL, None, coupling.potentials[1])
+    return solve_entropic(replace(problem, a=a, b=b), TOL, None, coupling.potentials[1])
 
 
 def floored(plan: EntropicCoupling, floors: tuple[float, float], tol: float, max_iter: int | None) -> EntropicCoupling:
@@ -44,7 +44,7 @@ def floored(plan: EntropicCoupling, floors: tuple[float, float], tol: float, max
         if not any(side.any() for side in rebates):
             break
         g = plan.potentials[1] - problem.damping[1] * rebates[1]
-        plan = _entropic(replace(problem, cost=_rebated(problem.cost, *rebates)), tol, max_iter, g)
+        plan = solve_entropic(replace(problem, cost=_rebated(problem.cost, *rebates)), tol, max_iter, g)
     return plan
 
 

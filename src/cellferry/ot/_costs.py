@@ -44,7 +44,7 @@ class Cost(ABC):
         """Some pairs, bans aside."""
 
     @abstractmethod
-    def _values(self, rows: slice) -> Array:
+    def block(self, rows: slice) -> Array:
         """Some rows, bans aside."""
 
     @abstractmethod
@@ -72,9 +72,8 @@ class Cost(ABC):
     def within_labels(self, source: ArrayLike, target: ArrayLike) -> Self:
         """Forbid pairs whose integer labels differ. A point with a negative label stays free."""
         rows, columns = np.asarray(source), np.asarray(target)
-        if (rows.shape, columns.shape) != (self.shape[:1], self.shape[1:]) or {rows.dtype.kind, columns.dtype.kind} - {
-            *"iu"
-        }:
+        are_integers = rows.dtype.kind in "iu" and columns.dtype.kind in "iu"
+        if not are_integers or (rows.shape, columns.shape) != (self.shape[:1], self.shape[1:]):
             raise ValueError(f"Labels must be integer vectors of lengths {self.shape[0]} and {self.shape[1]}.")
         codes = np.unique(np.concatenate([rows, columns]), return_inverse=True)[1]
         rows, columns = np.where(rows < 0, -1, codes[: len(rows)]), np.where(columns < 0, -1, codes[len(rows) :])
@@ -91,7 +90,7 @@ class Cost(ABC):
         """The matrix, infinite where a pair is forbidden."""
         n, m = self.shape
         settings.require_memory(8.0 * n * m, f"A dense {n} × {m} cost", "Use fewer points")
-        values = np.array(self._values(ALL), float)
+        values = np.array(self.block(ALL), float)
         for ban in self.bans:
             values[ban.covers(np.arange(n)[:, None], np.arange(m))] = np.inf
         return values
@@ -104,14 +103,14 @@ class Cost(ABC):
         """The weighted mean size of the finite costs, bans aside: the unit of epsilon and rho."""
 
         def sums(rows: slice) -> tuple[float, float]:
-            values = np.abs(self._values(rows))
+            values = np.abs(self.block(rows))
             if np.isfinite(total := a[rows] @ values @ b):
                 return total, a[rows].sum() * b.sum()
             finite = np.isfinite(values)
             return a[rows] @ np.where(finite, values, 0) @ b, a[rows] @ finite @ b
 
         with np.errstate(invalid="ignore"):
-            total, weight = np.sum([sums(rows) for rows in self._row_blocks()], axis=0)
+            total, weight = np.sum([sums(rows) for rows in self.row_blocks()], axis=0)
         return float(total / weight) if weight else 0.0
 
     def row_means(self, epsilon: float, log_v: Array, dtype: Any, device: Device) -> Array:
@@ -119,11 +118,12 @@ class Cost(ABC):
 
         def means(rows: slice) -> Array:
             shares = self.take(rows).kernel(epsilon, dtype, device).shares(log_v)
-            return np.einsum("ij,ij->i", shares, np.where(shares > 0, self._values(rows), 0))
+            return np.einsum("ij,ij->i", shares, np.where(shares > 0, self.block(rows), 0))
 
-        return np.concatenate(run_all(means, self._row_blocks()))
+        return np.concatenate(run_all(means, self.row_blocks()))
 
-    def _row_blocks(self) -> list[slice]:
+    def row_blocks(self) -> list[slice]:
+        """Runs of rows whose `block` is small."""
         return blocks(self.shape[0], max(64, _BLOCK_PAIRS // self.shape[1]))
 
 
@@ -151,9 +151,10 @@ class FactoredCost(Cost):
             self.rounding = 1e-5
 
     def kernel(self, epsilon: float, dtype: Any = np.float32, device: Device = "cpu") -> Kernel:
-        return kernel_on(device, self._layout(dtype), epsilon)
+        return kernel_on(device, self.layout(dtype), epsilon)
 
-    def _layout(self, dtype: Any) -> Layout:
+    def layout(self, dtype: Any) -> Layout:
+        """This cost as a device computes it."""
         left, right = self.left.astype(dtype, copy=False), self.right.astype(dtype, copy=False)
         return Layout("root" if self.root else "product", left, right, self.unit, self.rows, self.columns, self.bans)
 
@@ -165,7 +166,7 @@ class FactoredCost(Cost):
         # The float64 matrix, its float32 copy, and the same for its transpose.
         if self.left.shape[1] <= _STORE_ABOVE_DEPTH or 24.0 * self.shape[0] * self.shape[1] > settings.memory_budget:
             return self
-        return MatrixCost(self._values(ALL)).banning(*self.bans)
+        return MatrixCost(self.block(ALL)).banning(*self.bans)
 
     def mean(self, a: Array, b: Array) -> float:
         if self.root:
@@ -187,7 +188,7 @@ class FactoredCost(Cost):
         products *= self.unit if self.root else -self.unit
         return products
 
-    def _values(self, rows: slice) -> Array:
+    def block(self, rows: slice) -> Array:
         values = self._core(self.left[rows].astype(float, copy=False) @ self.right.T)
         values += self.rows[rows, None]
         values += self.columns
@@ -293,18 +294,14 @@ class MatrixCost(Cost):
     def _core(self, dtype: np.dtype) -> tuple[Array, float]:
         if self.matrix.dtype == dtype:
             return np.ascontiguousarray(self.matrix), 1.0
-        unit = (
-            float(
-                np.max(np.abs(sample := self.matrix[:: 1 + len(self.matrix) // 64]), where=sample < np.inf, initial=0)
-            )
-            or 1.0
-        )
+        sample = self.matrix[:: 1 + len(self.matrix) // 64]
+        unit = float(np.max(np.abs(sample), where=sample < np.inf, initial=0)) or 1.0
         core = np.empty(self.shape, dtype)
         with np.errstate(over="ignore"):
             np.multiply(self.matrix, 1 / unit, out=core, casting="same_kind")
         return core, unit
 
-    def _values(self, rows: slice) -> Array:
+    def block(self, rows: slice) -> Array:
         return self.matrix[rows]
 
     def _part(self, rows: Index, columns: Index) -> Cost:

@@ -113,8 +113,8 @@ def _times(cost: Cost, q: Array, r: Array) -> Sides:
             np.outer(cost.columns, q.sum(0)) + (cost.rows @ q) - cost.right @ (cost.unit * (cost.left.T @ q)),
         )
     forward, backward = np.empty(q.shape), np.zeros(r.shape)
-    for rows in cost._row_blocks():
-        if (values := cost._values(rows)).max() == np.inf:
+    for rows in cost.row_blocks():
+        if (values := cost.block(rows)).max() == np.inf:
             raise ValueError("A low-rank plan puts mass on every pair, so the cost must be finite.")
         forward[rows] = values @ r
         backward += values.T @ q[rows]

@@ -71,11 +71,11 @@ def _pack_entropic(coupling: EntropicCoupling, header: dict[str, Any], scale: fl
         "unit": cost.unit,
         "root": cost.root,
         "bans_equal": np.array([ban.equal for ban in cost.bans], bool),
-        "dtype": np.dtype(coupling._dtype).name,
+        "dtype": np.dtype(coupling.dtype).name,
     }
-    per_side = (problem.a, problem.b), coupling._potentials, coupling.log_marginals, (cost.rows, cost.columns)
+    per_side = (problem.a, problem.b), coupling.scaled_potentials, coupling.log_marginals, (cost.rows, cost.columns)
     terms = [np.column_stack(side) for side in zip(*per_side, *(ban[:2] for ban in cost.bans), *groups, strict=True)]
-    factors = [side.astype(coupling._dtype, copy=False) for side in (cost.left, cost.right)]
+    factors = [side.astype(coupling.dtype, copy=False) for side in (cost.left, cost.right)]
     return Packed(header, Side(terms[0], factors[0]), Side(terms[1], factors[1]))
 
 

@@ -13,7 +13,7 @@ from ._coupling import Convergence
 from ._entropic import EntropicCoupling
 from ._kernel import RowRule
 from ._problem import Problem
-from ._sinkhorn import _precision, swept
+from ._sinkhorn import precision_for, swept
 from ._types import Array
 
 _PROXIMITY = 0.1  # of the cost's scale
@@ -33,13 +33,13 @@ def proximal(
     With epsilon = 0 the steps are unregularised until the blur that is left is `floor`.
     """
     (log_a, log_b), goal = problem.log_weights, problem.epsilon or floor
-    cost, dtype = problem.cost.stored_if_faster(), _precision(replace(problem, epsilon=goal), tol)
+    cost, dtype = problem.cost.stored_if_faster(), precision_for(replace(problem, epsilon=goal), tol)
     pull = sum(problem.rho) if method == "mm" else _PROXIMITY * problem.scale
     f, gain = np.zeros(len(log_a)), 0.0
     g = v = correction = np.zeros(len(log_b))
     rows, columns = log_a + np.log(problem.b.sum()), log_b + np.log(problem.a.sum())
     if start is not None:
-        (f, g), (rows, columns), gain = start._potentials, start.log_marginals, 1 / start.epsilon
+        (f, g), (rows, columns), gain = start.scaled_potentials, start.log_marginals, 1 / start.epsilon
         v = g * goal / (pull + goal)
     trace: list[float] = []
     while len(trace) < max_iter and not (trace and trace[-1] <= tol):

@@ -22,10 +22,9 @@ def row_entropies(coupling: Coupling) -> Array:
     masses = coupling.marginals[0]
     if isinstance(coupling, EntropicCoupling):
         # The log of a share is log_u + log_v - C / epsilon - log(the row's sum), so its mean needs only means.
-        problem, log_v = coupling.problem, coupling._log_v
-        costs = problem.cost.row_means(problem.epsilon, log_v, coupling._dtype, problem.device)
-        log_u = problem.log_weights[0] + coupling._potentials[0]
-        entropies = costs / problem.epsilon - coupling.barycenters(log_v) - log_u + coupling.log_marginals[0]
+        problem, log_v = coupling.problem, coupling.log_v
+        costs = problem.cost.row_means(problem.epsilon, log_v, coupling.dtype, problem.device)
+        entropies = costs / problem.epsilon - coupling.barycenters(log_v) - coupling.log_u + coupling.log_marginals[0]
     else:
         matrix = coupling.to_sparse()
         shares = matrix.data * np.repeat(safe_inverse(masses), np.diff(matrix.indptr))
@@ -52,12 +51,12 @@ def draw_pairs(coupling: Coupling, share: float, count: int, rng: np.random.Gene
         matrix = coupling.to_sparse()
         parts = blocks(count, max(1, _BLOCK_PAIRS // coupling.shape[1]))
         return rows, np.concatenate([_drawn(matrix[rows[part]].toarray() * boost, levels[:, part]) for part in parts])
-    problem, log_v = coupling.problem, coupling._log_v + np.log(boost + 1e-300)
+    problem, log_v = coupling.problem, coupling.log_v + np.log(boost + 1e-300)
     if isinstance(problem.cost, TiledCost):
         return rows, _drawn_on_tiles(problem.cost, problem.epsilon, log_v, rows, levels)
 
     def partners(part: slice) -> Array:
-        kernel = problem.cost.take(rows[part]).kernel(problem.epsilon, coupling._dtype, problem.device)
+        kernel = problem.cost.take(rows[part]).kernel(problem.epsilon, coupling.dtype, problem.device)
         return _drawn(kernel.shares(log_v), levels[:, part])
 
     return rows, np.concatenate(run_all(partners, blocks(count, max(64, _BLOCK_PAIRS // coupling.shape[1]))))

@@ -34,13 +34,13 @@ def sinkhorn(problem: Problem, tol: float, max_iter: int, g: Array | None = None
     problem = replace(problem, cost=problem.cost.stored_if_faster())
     with serial_blas():
         start = _first_guess(problem) if g is None else g
-        dtype = _precision(problem, tol)
+        dtype = precision_for(problem, tol)
         best, trace = _ascend(problem, start / problem.epsilon, tol, max_iter, dtype)
     report = Convergence(best.residual <= tol, len(trace), best.residual, tol, tuple(trace))
     return EntropicCoupling(given, (best.f, best.g), best.log_marginals, dtype, report)
 
 
-def _precision(problem: Problem, tol: float) -> Any:
+def precision_for(problem: Problem, tol: float) -> Any:
     """float32, which is twice as fast, unless its rounding could reach `tol`."""
     return np.float32 if tol >= problem.cost.rounding * (problem.scale / problem.epsilon + 10) else np.float64
 
@@ -61,9 +61,9 @@ def _first_guess(problem: Problem) -> Array:
 
 
 def roughly(problem: Problem, tol: float) -> _Iterate:
-    return _ascend(problem, _first_guess(problem) / problem.epsilon, tol, _ROUGH_ITERATIONS, _precision(problem, tol))[
-        0
-    ]
+    """A few iterations, for a start."""
+    start = _first_guess(problem) / problem.epsilon
+    return _ascend(problem, start, tol, _ROUGH_ITERATIONS, precision_for(problem, tol))[0]
 
 
 def _ascend(problem: Problem, g: Array, tol: float, max_iter: int, dtype: Any) -> tuple[_Iterate, list[float]]:

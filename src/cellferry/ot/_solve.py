@@ -22,8 +22,8 @@ from ._types import Array, Device, Metric
 Rho = float | tuple[float | None, float | None] | None
 EPSILON = 0.05
 TOL = 1e-3
-_SINKHORN_ITERATIONS = 2000
-_SIMPLEX_PIVOTS = 10**9
+SINKHORN_ITERATIONS = 2000
+SIMPLEX_PIVOTS = 10**9
 
 
 def solve(
@@ -85,7 +85,7 @@ def solve(
         problem = pose(
             as_cost(x, y, metric, cost), a, b, epsilon=epsilon, rho=rho, mass=mass, device=device, stepwise=True
         )
-        return solve_low_rank(problem, rank, tol, _SINKHORN_ITERATIONS if max_iter is None else max_iter)
+        return solve_low_rank(problem, rank, tol, SINKHORN_ITERATIONS if max_iter is None else max_iter)
     problem = pose(as_cost(x, y, metric, cost), a, b, epsilon=epsilon, rho=rho, mass=mass, device=device)
     return solve_problem(problem, tol, max_iter, _warm_start(init, problem))
 
@@ -135,7 +135,7 @@ def sinkhorn_divergence(
         raise ValueError("The Sinkhorn divergence needs epsilon > 0; transport_distance gives the exact value.")
     cross = pose(PointCloud(x, y, metric), a, b, epsilon=epsilon, device=device)
     own = [replace(cross, cost=PointCloud(p, p, metric), a=w, b=w) for p, w in ((x, cross.a), (y, cross.b))]
-    values = [_entropic(problem, tol, max_iter).objective for problem in (cross, *own)]
+    values = [solve_entropic(problem, tol, max_iter).objective for problem in (cross, *own)]
     return max(values[0] - (values[1] + values[2]) / 2, 0.0)
 
 
@@ -203,18 +203,19 @@ def as_rhos(rho: Rho) -> tuple[float, float]:
 def solve_problem(problem: Problem, tol: float = TOL, max_iter: int | None = None, g: Array | None = None) -> Coupling:
     """Solve a posed problem, and warn if the solver falls short."""
     if problem.epsilon:
-        return _entropic(problem, tol, max_iter, g, may_sample=True)
-    max_iter = _SIMPLEX_PIVOTS if max_iter is None else max_iter
+        return solve_entropic(problem, tol, max_iter, g, may_sample=True)
+    max_iter = SIMPLEX_PIVOTS if max_iter is None else max_iter
     require_count(max_iter, "max_iter")
     exact = network_simplex(problem, max_iter)
     exact.convergence.warn_if_short("The network simplex", "The plan is not optimal: raise max_iter.")
     return exact
 
 
-def _entropic(
+def solve_entropic(
     problem: Problem, tol: float, max_iter: int | None, g: Array | None = None, *, may_sample: bool = False
 ) -> EntropicCoupling:
-    max_iter = _SINKHORN_ITERATIONS if max_iter is None else max_iter
+    """`solve_problem`, for epsilon > 0; on all of the cost's pairs, unless it `may_sample`."""
+    max_iter = SINKHORN_ITERATIONS if max_iter is None else max_iter
     require_count(max_iter, "max_iter")
     require_positive(tol, "tol")
     coupling = (near_linear if may_sample and is_large(problem) else sinkhorn)(problem, tol, max_iter, g)

@@ -48,7 +48,7 @@ class SparseCost(Cost):
         shares, _ = SparseKernel(self.matrix, epsilon).sparse_shares(log_v)
         return with_data(shares, shares.data * self.matrix.data) @ np.ones(self.shape[1])
 
-    def _values(self, rows: slice) -> Array:
+    def block(self, rows: slice) -> Array:
         pairs = self.matrix[rows].tocoo()
         values = np.full(pairs.shape, np.inf)
         values[pairs.row, pairs.col] = pairs.data

@@ -23,7 +23,7 @@ class TiledCost(FactoredCost):
         self.whole, self.tiles = whole, tiles
 
     def kernel(self, epsilon: float, dtype: Any = np.float32, device: Device = "cpu") -> Kernel:
-        return TiledKernel(self.whole._layout(dtype), self.tiles, epsilon)
+        return TiledKernel(self.whole.layout(dtype), self.tiles, epsilon)
 
     def stored_if_faster(self) -> Cost:
         return self

@@ -143,7 +143,7 @@ def _median_cost(cost: PointCloud) -> float:
     rng = np.random.default_rng(0)
     sample = cost.entries(rng.integers(n, size=_MEDIAN_PAIRS), rng.integers(m, size=_MEDIAN_PAIRS))
     guess = np.median(sample)
-    below = sum(run_all(lambda rows: np.count_nonzero(cost._values(rows) < guess), cost._row_blocks()))
+    below = sum(run_all(lambda rows: np.count_nonzero(cost.block(rows) < guess), cost.row_blocks()))
     return float(np.quantile(sample, np.clip(np.mean(sample < guess) + 0.5 - below / (n * m), 0, 1)))
 
 

@@ -16,7 +16,7 @@ from .._low_rank_coupling import LowRankCoupling
 from .._problem import Problem
 from .._proximal import proximal
 from .._sinkhorn import sinkhorn
-from .._solve import _SIMPLEX_PIVOTS, _SINKHORN_ITERATIONS, require_partners
+from .._solve import SIMPLEX_PIVOTS, SINKHORN_ITERATIONS, require_partners
 from .._types import Array
 from .problem import GromovLoss, GromovProblem, Summary
 from .squared import solve_squared
@@ -143,9 +143,9 @@ def _solve_linear(problem: GromovProblem, linear: Problem, current: Iterate, met
         fixed, joint = None if last is None else current.summary, problem.regularization == "joint"
         return solve_squared(linear, fixed, joint, tol, limit or _SQUARED_STEPS, earlier)
     if method.is_exact(problem):
-        return network_simplex(linear, limit or _SIMPLEX_PIVOTS)
+        return network_simplex(linear, limit or SIMPLEX_PIVOTS)
     warm = last if isinstance(last, EntropicCoupling) else None
-    limit = limit or _SINKHORN_ITERATIONS
+    limit = limit or SINKHORN_ITERATIONS
     if method.solver != "sinkhorn":
         return proximal(linear, method.solver, tol, limit, method.tol, warm)
     g = current.g if warm is None else warm.potentials[1]
@@ -178,8 +178,8 @@ def _line_search(
 
 def _scaled(plan: Coupling, factor: float) -> Coupling:
     if isinstance(plan, EntropicCoupling):
-        (f, g), (rows, columns), log = plan._potentials, plan.log_marginals, np.log(factor)
-        return EntropicCoupling(plan.problem, (f + log, g), (rows + log, columns + log), plan._dtype, plan.convergence)
+        (f, g), (rows, columns), log = plan.scaled_potentials, plan.log_marginals, np.log(factor)
+        return EntropicCoupling(plan.problem, (f + log, g), (rows + log, columns + log), plan.dtype, plan.convergence)
     if isinstance(plan, LowRankCoupling):
         return LowRankCoupling(plan.q * factor, plan.r * factor, np.nan, plan.convergence)
     return SparseCoupling(plan.to_sparse() * factor, convergence=plan.convergence)

@@ -12,7 +12,7 @@ from .._costs import Cost, FactoredCost
 from .._coupling import Coupling, SparseCoupling
 from .._low_rank import check_rank, warn_if_collapsed
 from .._low_rank_coupling import LowRankCoupling
-from .._sinkhorn import _precision
+from .._sinkhorn import precision_for
 from .._solve import TOL, Rho, as_cost, pose
 from .._sparse_cost import SparseCost
 from .._threads import serial_blas
@@ -221,7 +221,7 @@ def _with_method(
     if needs_steps and solver == "sinkhorn":
         raise ValueError("Sinkhorn needs epsilon > 0 where rho is set. Use solver='ibpp' or 'mm'.")
     solver = solver or ("mm" if divergence == "l2" else "ibpp" if needs_steps else "sinkhorn")
-    dtype = _precision(replace(base, epsilon=base.epsilon or _SHARPEST_FOR_FLOAT32), method.tol)
+    dtype = precision_for(replace(base, epsilon=base.epsilon or _SHARPEST_FOR_FLOAT32), method.tol)
     problem = replace(
         problem, divergence=divergence, regularization=regularization, dtype=dtype, slack=method.tol * base.epsilon
     )

@@ -55,7 +55,7 @@ def extend(section: Section, fit: Fit, sampled: tuple[Array, Array], pooling: sp
     cost = SparseCost(with_data(support, linear.cost.entries(*pairs)))
     plan = sinkhorn(replace(linear, cost=cost, a=weights / weights.sum()), _TOL, _MAX_ITER, g)
     # In logarithms, so that a cell which sends almost nothing still says where it would go.
-    matrix = plan._kernel.sparse_shares(plan._log_v)[0]  # type: ignore[attr-defined]
+    matrix = plan.kernel.sparse_shares(plan.log_v)[0]  # type: ignore[attr-defined]
     sent = np.exp(np.maximum(plan.log_marginals[0] - plan.log_marginals[0].max(), -100))
     matrix.data *= np.repeat(sent / sent.sum(), np.diff(matrix.indptr))
     np.maximum(matrix.data, 1e-200, out=matrix.data)

@@ -14,7 +14,7 @@ from ...ot._costs import on_sphere
 from ...ot._devices import require_device
 from ...ot._many import Clouds, exact_costs
 from ...ot._simplex import DENSE_SIDE
-from ...ot._solve import EPSILON, _entropic, pose, solve_problem
+from ...ot._solve import EPSILON, pose, solve_entropic, solve_problem
 from ...ot._threads import run_all, serial_blas
 from ...ot._types import Array, Device, Metric, Seed
 
@@ -106,7 +106,7 @@ def _solve_chunk(chunk: _Chunk) -> Array:
         if distance.method == "exact":
             return solve_problem(pose(distance._cost(x, y), a, b, epsilon=0, device=device)).cost
         problem = pose(distance._cost(x, y), a, b, epsilon=distance.epsilon, scale=chunk.scale, device=device)
-        return _entropic(problem, _TOL, None).objective
+        return solve_entropic(problem, _TOL, None).objective
 
     batched, costs = np.zeros(len(pairs), bool), np.empty(len(pairs))
     if distance.method == "exact" and not callable(distance.metric):
