@@ -56,7 +56,8 @@ def run_all(job: Callable[[T], R], items: Iterable[T]) -> list[R]:
 
 def for_numba(values: Array, dtype: Any) -> Array:
     """numba would compile again for a read-only or strided array."""
-    return np.require(values, dtype, ("C", "W", "E"))
+    values = np.ascontiguousarray(values, dtype)
+    return values if values.flags.writeable else values.copy()
 
 
 def blocks(length: int, size: int) -> list[slice]:

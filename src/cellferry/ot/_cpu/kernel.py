@@ -19,6 +19,7 @@ _LOG2 = np.log(2)
 _FORMS = {"product": loops.PRODUCT, "root": loops.ROOT, "matrix": loops.MATRIX}
 _PAIRS_PER_TASK = 2**18
 _MOST_TASKS = 64
+_NARROW = 6  # values that fill less of a tile than one part in this many are averaged one by one
 
 
 def _round_up(n: int, multiple: int) -> int:
@@ -57,8 +58,15 @@ class CpuKernel(Kernel):
     def average(self, log_v: Array, values: Array, bounds: Array | None = None) -> Array:
         operands, _ = self._operands(log_v, bounds)
         p = values.shape[-1]
-        padded = aligned((len(operands.columns), self._length, _round_up(p, self._width)), self.dtype)
-        padded[:, : self._m, :p] = values
+        is_narrow = p * _NARROW <= self._width
+        padded = aligned(
+            (len(operands.columns), self._length, p if is_narrow else _round_up(p, self._width)), self.dtype
+        )
+        if is_narrow:
+            for own, tiles in zip(np.broadcast_to(values, (len(padded), self._m, p)), padded, strict=True):
+                loops.lay_in_tiles(for_numba(own, self.dtype), tiles.reshape(-1, p, self._width))
+        else:
+            padded[:, : self._m, :p] = values
         out = np.empty((self._n, p), self.dtype)
         self._run(loops.average, operands, self._tasks(bounds), padded.shape[2], padded, out)
         return out
@@ -66,12 +74,14 @@ class CpuKernel(Kernel):
     def spread(self, log_v: Array, values: Array, bounds: Array | None = None) -> Array:
         operands, _ = self._operands(log_v, bounds)
         p = values.shape[1]
-        shape = _round_up(self._m, TILE_ROWS), _round_up(p, self._width)
-        tasks = self._tasks(bounds, most=min(max(2**23 // prod(shape), 2), _MOST_TASKS))
+        shape = self._length // self._width, p, self._width
+        # Each task has its own sums, which take memory, and time to add up.
+        tasks = self._tasks(bounds, most=min(max(2**23 // prod(shape), 2), max(self._n // (32 * p), 4), _MOST_TASKS))
         sums = aligned((len(tasks), *shape), self.dtype)
         self._run(loops.spread, operands, tasks, shape[1], for_numba(values, self.dtype), sums)
         firsts = np.searchsorted(tasks[:, 2], np.arange(len(operands.columns) + 1))
-        out = np.stack([sums[start:stop, : self._m, :p].sum(0) for start, stop in pairwise(firsts)])
+        tiles = np.stack([sums[start:stop].sum(0) for start, stop in pairwise(firsts)])
+        out = tiles.swapaxes(2, 3).reshape(len(tiles), self._length, p)[:, : self._m]
         return out[0] if bounds is None else out
 
     def shares(self, log_v: Array) -> Array:
@@ -88,17 +98,15 @@ class CpuKernel(Kernel):
     @cached_property
     def _fixed(self) -> Operands:
         layout, depth = self._layout, self._depth
-        padded = np.zeros((self._length, depth), self.dtype)
-        padded[: len(layout.right)] = layout.right
         right = aligned((self._length // self._width, depth, self._width), self.dtype)
-        right[:] = padded.reshape(len(right), self._width, depth).transpose(0, 2, 1)
+        loops.lay_in_tiles(for_numba(layout.right, self.dtype), right)
         row_codes = np.empty((len(layout.bans), self._n), np.int32)
         column_codes = np.full((len(layout.bans), self._length), -1, np.int32)
         for place, ban in enumerate(layout.bans):
             row_codes[place], column_codes[place, : self._m] = ban.rows, ban.columns
         equal = np.array([ban.equal for ban in layout.bans], bool)
         gain, left = float(layout.unit / self._epsilon / _LOG2), for_numba(layout.left, self.dtype)
-        return Operands(_FORMS[layout.form], gain, left, right, padded, row_codes, column_codes, equal)
+        return Operands(_FORMS[layout.form], gain, left, right, left[:0], row_codes, column_codes, equal)
 
     def _operands(self, log_v: Array, bounds: Array | None = None) -> tuple[Operands, Array]:
         """The loops' inputs, and what each row's logarithms lack."""

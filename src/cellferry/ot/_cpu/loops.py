@@ -13,12 +13,16 @@ from numba import njit
 from .._types import Array
 from .simd import (
     FLUSH_BELOW,
+    PART_ROWS,
     TILE_BYTES,
     TILE_ROWS,
     above,
-    add_rows,
+    equal_to,
     lane_max,
+    multiply_part,
+    multiply_row,
     multiply_tile,
+    row_dot,
     row_exp2,
     row_max,
     set_bits,
@@ -56,6 +60,15 @@ class Scratch(NamedTuple):
     log_sums: Array
     block: Array  # STRIP × padded values
     columns: Array  # of the candidates in the block's first row
+
+
+@_outer
+def lay_in_tiles(values: Array, out: Array) -> None:
+    """Copy columns × values into `out`, which is tiles × values × tile width."""
+    width = TILE_BYTES // out.itemsize
+    for j in range(len(values)):
+        for k in range(values.shape[1]):
+            out[j // width, k, j % width] = values[j, k]
 
 
 @_inner
@@ -149,21 +162,28 @@ def sweep(
             scale = heaviest + 1
         for r in range(count):
             weights[r] *= 2.0 ** (log_mass[r] - scale) if log_mass[r] - scale > FLUSH_BELOW * 0.75 else 0.0
-        for r in range(0, count, TILE_ROWS):
-            add_rows(column_sums, task * length, weights, r, strip, r * strip.shape[1], strip.shape[1], length)
+        for j in range(0, length, TILE_BYTES // strip.itemsize):
+            at = task * length + j
+            multiply_row(column_sums, at, 0, column_sums, at, 0, weights, 0, 0, 1, strip, j, strip.shape[1], count)
     column_scales[task] = scale
 
 
 @_outer
 def average(operands: Operands, scratch: Scratch, tasks: Array, task: int, values: Array, out: Array) -> None:
-    """Each row's weighted mean of its group's `values` (groups × padded columns × padded values)."""
+    """Each row's weighted mean of its group's `values` (groups × padded columns × padded values).
+
+    Values that are too few to pad come in tiles, as `Operands.right` does.
+    """
     start, stop, group = tasks[task, 0], tasks[task, 1], tasks[task, 2]
     strip, block = scratch.strip, scratch.block
     width, stride, length, wide = TILE_BYTES // strip.itemsize, strip.shape[1], values.shape[1], values.shape[2]
     for first in range(start, stop, STRIP):
         count = min(STRIP, stop - first)
         _fill_powers(operands, scratch, first, count, group)
-        for p in range(0, wide, width):
+        for p in range(wide % width):
+            for r in range(count):
+                block[r, p] = row_dot(strip, r * stride, length, values, group * length * wide + p * width, wide)
+        for p in range(0, wide - wide % width, width):
             for r in range(0, count, TILE_ROWS):
                 multiply_tile(
                     block, r * wide + p, wide, scratch.zeros, 0, 0,
@@ -177,10 +197,10 @@ def average(operands: Operands, scratch: Scratch, tasks: Array, task: int, value
 
 @_outer
 def spread(operands: Operands, scratch: Scratch, tasks: Array, task: int, values: Array, out: Array) -> None:
-    """Share each row's `values` among the columns; `out` is tasks × padded columns × padded values."""
+    """Share each row's `values` among the columns; `out` is tasks × tiles × values × tile width."""
     start, stop, group = tasks[task, 0], tasks[task, 1], tasks[task, 2]
     strip, block = scratch.strip, scratch.block
-    width, wide = TILE_BYTES // strip.itemsize, out.shape[2]
+    stride, (_, tiles, wide, width) = strip.shape[1], out.shape
     for first in range(start, stop, STRIP):
         count = min(STRIP, stop - first)
         _fill_powers(operands, scratch, first, count, group)
@@ -188,10 +208,19 @@ def spread(operands: Operands, scratch: Scratch, tasks: Array, task: int, values
             weight = scratch.weights[r]
             for p in range(values.shape[1]):
                 block[r, p] = weight * values[first + r, p]
-        for j in range(0, out.shape[1], TILE_ROWS):
-            for p in range(0, wide, width):
-                at = (task * out.shape[1] + j) * wide + p
-                multiply_tile(out, at, wide, out, at, wide, strip, j, 1, strip.shape[1], block, p, wide, count)
+        for tile in range(tiles):
+            j, p = tile * width, 0
+            while p < wide:
+                at = ((task * tiles + tile) * wide + p) * width
+                if wide - p >= TILE_ROWS:
+                    multiply_tile(out, at, width, out, at, width, block, p, 1, wide, strip, j, stride, count)
+                    p += TILE_ROWS
+                elif wide - p >= PART_ROWS:
+                    multiply_part(out, at, width, out, at, width, block, p, 1, wide, strip, j, stride, count)
+                    p += PART_ROWS
+                else:
+                    multiply_row(out, at, width, out, at, width, block, p, 1, wide, strip, j, stride, count)
+                    p += 1
 
 
 @_outer
@@ -206,6 +235,22 @@ def shares(operands: Operands, scratch: Scratch, tasks: Array, task: int, out: A
             weight = scratch.weights[r]
             for j in range(out.shape[1]):
                 out[first + r, j] = weight * strip[r, j]
+
+
+@_inner
+def _lowest_bit(mask: int) -> int:
+    return set_bits((mask - 1) & ~mask)
+
+
+@_inner
+def _place(strip: Array, at: int, length: int, value: float) -> int:
+    """Where a row first has this value; -1 for that of a forbidden pair."""
+    if value > -np.inf:
+        for j in range(0, length, TILE_BYTES // strip.itemsize):
+            mask = equal_to(strip, at + j, value)
+            if mask:
+                return j + _lowest_bit(mask)
+    return -1
 
 
 @_inner
@@ -238,6 +283,10 @@ def strongest(operands: Operands, scratch: Scratch, tasks: Array, task: int, ind
         _fill(operands, scratch, first, count, group)
         for r in range(count):
             at, i = r * strip.shape[1], first + r
+            if k == 1:
+                exponents[i, 0] = row_max(strip, at, length)
+                indices[i, 0] = _place(strip, at, length, exponents[i, 0])
+                continue
             # Split the row into 2k or more parts: a peak that k other peaks beat rules out nearly every entry.
             for p in range(parts):
                 values[0, p] = -np.inf
@@ -255,7 +304,7 @@ def strongest(operands: Operands, scratch: Scratch, tasks: Array, task: int, ind
             for j in range(0, length, width):
                 mask = above(strip, at + j, floor)
                 while mask:
-                    column = j + set_bits((mask - 1) & ~mask)
+                    column = j + _lowest_bit(mask)
                     mask &= mask - 1
                     values[0, found], columns[found] = strip[r, column], column
                     found += 1

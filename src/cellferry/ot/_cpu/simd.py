@@ -19,6 +19,7 @@ _VECTOR_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx2" in _FEATURES el
 
 # A tile is two vectors wide, and as tall as the registers allow: AVX-512 and Arm have 32, the others 16.
 TILE_ROWS = 12 if _VECTOR_BYTES == 64 or platform.machine().lower() in ("arm64", "aarch64") else 6
+PART_ROWS = TILE_ROWS // 3
 TILE_BYTES = 2 * _VECTOR_BYTES
 
 # Powers of two below this become exact zeros, because subnormal arithmetic is very slow.
@@ -118,20 +119,15 @@ def _primitive(result: Any, arguments: tuple[Any, ...], emit: Callable[..., Any]
     return result(*kinds), generate
 
 
-@intrinsic
-def multiply_tile(
-    _: Any,
-    out: Any, out_at: Any, out_row: Any,
-    base: Any, base_at: Any, base_row: Any,
-    a: Any, a_at: Any, a_row: Any, a_step: Any,
-    b: Any, b_at: Any, b_step: Any,
-    depth: Any,
-) -> Any:  # fmt: skip
-    """out = base + a @ b for one tile, held in registers. `*_row` and `*_step` are strides along rows and depth."""
+def _multiplier(height: int) -> Any:
+    """out = base + a @ b for `height` rows of a tile, held in registers.
+
+    `*_row` and `*_step` are strides along rows and depth.
+    """
 
     def emit(v: _Vectors, *values: Any) -> None:
         out, out_row, base, base_row, a, a_row, a_step, b, b_step, depth = values
-        sums = [cgutils.alloca_once_value(v.builder, v.load(v.at(base, r, base_row))) for r in range(TILE_ROWS)]
+        sums = [cgutils.alloca_once_value(v.builder, v.load(v.at(base, r, base_row))) for r in range(height)]
         with cgutils.for_range(v.builder, depth) as loop:
             column, right = v.at(a, loop.index, a_step), v.load(v.at(b, loop.index, b_step))
             for r, total in enumerate(sums):
@@ -140,8 +136,22 @@ def multiply_tile(
         for r, total in enumerate(sums):
             v.store(v.builder.load(total), v.at(out, r, out_row))
 
-    arguments = (out, out_at, out_row, base, base_at, base_row, a, a_at, a_row, a_step, b, b_at, b_step, depth)
-    return _primitive(types.void, arguments, emit)
+    @intrinsic
+    def multiply(
+        _: Any,
+        out: Any, out_at: Any, out_row: Any,
+        base: Any, base_at: Any, base_row: Any,
+        a: Any, a_at: Any, a_row: Any, a_step: Any,
+        b: Any, b_at: Any, b_step: Any,
+        depth: Any,
+    ) -> Any:  # fmt: skip
+        arguments = (out, out_at, out_row, base, base_at, base_row, a, a_at, a_row, a_step, b, b_at, b_step, depth)
+        return _primitive(types.void, arguments, emit)
+
+    return multiply
+
+
+multiply_tile, multiply_part, multiply_row = map(_multiplier, (TILE_ROWS, PART_ROWS, 1))
 
 
 @intrinsic
@@ -170,29 +180,33 @@ def row_exp2(_: Any, rows: Any, at: Any, length: Any, top: Any) -> Any:
 
 
 @intrinsic
-def add_rows(_: Any, out: Any, out_at: Any, weights: Any, first: Any, rows: Any, at: Any, row: Any, length: Any) -> Any:
-    """out += weights @ rows, for a tile's height of rows that lie `row` apart."""
+def row_dot(_: Any, rows: Any, at: Any, length: Any, other: Any, other_at: Any, spacing: Any) -> Any:
+    """The product of a row and another, whose vectors lie `spacing` vectors apart."""
 
-    def emit(v: _Vectors, out: Any, weights: Any, rows: Any, row: Any, length: Any) -> None:
-        factors = [v.splat(v.builder.load(v.at(weights, r))) for r in range(TILE_ROWS)]
-        with v.each(length) as (offset, _):
-            total = v.load(v.at(out, offset))
-            for r, factor in enumerate(factors):
-                total = v.call("fmuladd", factor, v.load(v.at(v.at(rows, r, row), offset)), total)
-            v.store(total, v.at(out, offset))
+    def emit(v: _Vectors, row: Any, length: Any, other: Any, spacing: Any) -> Any:
+        def product(offset: Any) -> Any:
+            return v.builder.fmul(v.load(v.at(row, offset)), v.load(v.at(other, offset, spacing)))
 
-    return _primitive(types.void, (out, out_at, weights, first, rows, at, row, length), emit)
+        return v.fold(length, 0, v.builder.fadd, product)
+
+    return _primitive(rows.dtype, (rows, at, length, other, other_at, spacing), emit)
 
 
-@intrinsic
-def above(_: Any, rows: Any, at: Any, floor: Any) -> Any:
-    """A bit mask of the entries of one vector that exceed `floor`."""
+def _comparison(sign: str) -> Any:
+    """A bit mask of the entries of one vector that compare so with `level`."""
 
-    def emit(v: _Vectors, row: Any, floor: Any) -> Any:
-        higher = v.builder.fcmp_ordered(">", v.load(row), v.splat(floor))
-        return v.builder.zext(v.builder.bitcast(higher, ir.IntType(v.width)), _INDEX)
+    def emit(v: _Vectors, row: Any, level: Any) -> Any:
+        holds = v.builder.fcmp_ordered(sign, v.load(row), v.splat(level))
+        return v.builder.zext(v.builder.bitcast(holds, ir.IntType(v.width)), _INDEX)
 
-    return _primitive(types.int64, (rows, at, floor), emit)
+    @intrinsic
+    def compare(_: Any, rows: Any, at: Any, level: Any) -> Any:
+        return _primitive(types.int64, (rows, at, level), emit)
+
+    return compare
+
+
+above, equal_to = map(_comparison, (">", "=="))
 
 
 @intrinsic

@@ -136,16 +136,13 @@ def spread(
     values: Array,
     out: Array,
 ) -> None:
-    wide = out.shape[2]
+    _, _, wide, width = out.shape
     for g in range(tasks[task, 0], tasks[task, 1]):
         operands, groups = _gather(whole, support, local, g)
         length = GROUP * len(groups)
-        length += -length % loops.STRIP
-        sums = local.values[: length * wide].reshape(1, length, wide)
+        sums = local.values[: length * wide].reshape(1, length // width, wide, width)
         loops.spread(operands, scratch, local.task, 0, values, sums)
         _add_back(local.values, out[task].reshape(-1), groups, GROUP * wide, 1.0)
-        for k in range(GROUP * len(groups) * wide, length * wide):  # the last tile reads past the strip's end
-            local.values[k] = 0
 
 
 @_compiled
