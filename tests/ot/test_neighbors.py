@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
-from cellferry.ot import nearest_neighbors
-from cellferry.ot._neighbors import not_itself, rough_neighbors
+from cellferry.ot import PointCloud, nearest_neighbors
+from cellferry.ot._neighbors import cheapest, not_itself
+from cellferry.ot._rough_search import rough_neighbors
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "cosine", "correlation"])
@@ -36,5 +37,23 @@ def test_the_rough_search_finds_most_neighbours():
     points = ((rng.normal(size=(20, 8))[rng.integers(20, size=20_000)] + rng.normal(size=(20_000, 8)) / 2) / 3).astype(
         "f4"
     )
-    found = rough_neighbors(points, 15, (not_itself(20_000),))
+    found = rough_neighbors(points, points, 15, (not_itself(20_000),), "cpu")
     assert (found[:, :, None] == neighbors(points)[:, None]).any(2).mean() > 0.9
+
+
+@pytest.mark.parametrize("shift", [0, 3])
+def test_a_rough_search_between_sets_serves_rare_types_and_leaves_no_list_short(shift):
+    rng = np.random.default_rng(0)
+    centres = 3 * rng.normal(size=(9, 20))
+    kinds = [np.append(np.full(12, 8), rng.integers(8, size=n - 12)) for n in (5000, 14_000)]
+    x, y = (centres[own] + rng.normal(size=(len(own), 20)) for own in kinds)
+    y += shift
+    labels = np.where(np.arange(5000) >= 4990, 0, -1), np.where(np.arange(14_000) % 1000, 1, 0)
+    found, costs = cheapest(PointCloud(x, y).within_labels(*labels), 10, roughly=True)
+    truth = cdist(x[:1000], y).argsort()[:, :10]
+    hits = (found[:1000, :, None] == truth[:, None]).any(2)
+    assert hits.mean() > 0.98
+    assert hits[:12].mean() > 0.95
+    assert (found >= 0).all()
+    assert (labels[1][found[4990:]] == 0).all()
+    np.testing.assert_allclose(costs, ((x[:, None] - y[found]) ** 2).sum(2))

@@ -7,7 +7,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import shortest_path
 from scipy.spatial.distance import cdist
 
-from cellferry.steps import BalancedNeighbors, MutualNeighbors, Pair, _search
+from cellferry.steps import BalancedNeighbors, MutualNeighbors, Pair
 from cellferry.steps._fuzzy import memberships
 from cellferry.steps._transport import feasible_weights
 from cellferry.steps._vectors import nearest_matched
@@ -32,12 +32,10 @@ def test_equal_brute_force(metric, n, m, k, labelled):
         assert coupling.cost == pytest.approx(distances[truth].sum() / max(truth.sum(), 1))
 
 
-@pytest.mark.parametrize(("metric", "limit"), [("cityblock", 10**6), ("euclidean", 0)])
-def test_pynndescent_serves_other_metrics_and_the_largest_sets(metric, limit, monkeypatch):
-    monkeypatch.setattr(_search, "_EXACT_UP_TO", limit)
+def test_pynndescent_serves_other_metrics():
     x, y = clouds(300, 400)
-    distances = cdist(x, y, metric)
-    coupling = BalancedNeighbors(5, "manhattan" if metric == "cityblock" else metric)(x, y)
+    distances = cdist(x, y, "cityblock")
+    coupling = BalancedNeighbors(5, "manhattan")(x, y)
     assert (coupling.to_dense() > 0)[nearest(distances, 5)].mean() > 0.98
     assert coupling.cost == pytest.approx(distances[nearest(distances, 5)].mean(), rel=0.01)
 

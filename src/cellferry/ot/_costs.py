@@ -213,7 +213,7 @@ class PointCloud(FactoredCost):
         self.x, self.y, self.metric = as_points(x, "x"), as_points(y, "y"), metric
         if self.x.shape[1] != self.y.shape[1]:
             raise ValueError(f"x has {self.x.shape[1]} dimensions and y has {self.y.shape[1]}; they must be equal.")
-        p, q = self._placed = on_sphere(self.x, metric, "x"), on_sphere(self.y, metric, "y")
+        p, q = self.placed = on_sphere(self.x, metric, "x"), on_sphere(self.y, metric, "y")
         # Only the product is rounded to float32, and centring each side makes it as small as it can be.
         centre = q.mean(0)
         shift = np.zeros_like(centre) if metric == "euclidean" else p.mean(0) - centre
@@ -232,7 +232,7 @@ class PointCloud(FactoredCost):
             super().__init__(p, q, rows, columns, unit=2 * spread)
 
     def _entries(self, i: Array, j: Array) -> Array:
-        squares = squared_distances(*self._placed, i, j)
+        squares = squared_distances(*self.placed, i, j)
         return np.sqrt(squares) if self.root else squares
 
     def row_means(self, epsilon: float, log_v: Array, dtype: Any, device: Device) -> Array:
@@ -240,7 +240,7 @@ class PointCloud(FactoredCost):
 
     def _transposed(self) -> Cost:
         flipped = copy(self)
-        flipped.x, flipped.y, flipped._placed, flipped.bans = self.y, self.x, self._placed[::-1], ()
+        flipped.x, flipped.y, flipped.placed, flipped.bans = self.y, self.x, self.placed[::-1], ()
         flipped.__dict__.update(vars(super()._transposed()))
         return flipped
 

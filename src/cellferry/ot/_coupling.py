@@ -134,9 +134,10 @@ class Coupling(ABC):
 
 def from_rows(columns: Array, values: Array, n_columns: int) -> sparse.csr_matrix:
     """A sparse matrix from rows × k lists of columns, in which -1 stands for none."""
-    listed = columns >= 0
-    starts = np.concatenate([[0], np.cumsum(listed.sum(1))])
-    return sparse.csr_matrix((values[listed], columns[listed], starts), (len(columns), n_columns))
+    n, k = columns.shape
+    listed = np.flatnonzero(columns >= 0)
+    starts = np.concatenate([[0], np.cumsum(np.bincount(listed // max(k, 1), minlength=n))])
+    return sparse.csr_matrix((values.take(listed), columns.take(listed), starts), (n, n_columns))
 
 
 def safe_inverse(values: Array) -> Array:

@@ -7,14 +7,14 @@ from numpy.typing import ArrayLike
 
 from ._checks import require_count
 from ._costs import PointCloud
-from ._hubs import hub_kernel, k_means
 from ._kernel import Ban
-from ._threads import run_all
+from ._rough_search import pays_to_be_rough, rough_neighbors
+from ._threads import blocks, run_all
 from ._types import Array, Device, Metric
 
 _SPARE = 1
-_EXACT_UP_TO = {"cpu": 8_000, "cuda": 300_000}
-_REGIONS_SEARCHED = 4
+_CARE = 2.5
+_MOST_BLOCKS, _FEWEST_ROWS = 64, 1250
 
 
 def nearest_neighbors(
@@ -37,61 +37,41 @@ def not_itself(n: int) -> Ban:
     return Ban(np.arange(n), np.arange(n), equal=True)
 
 
-def cheapest(cloud: PointCloud, k: int, device: Device = "cpu") -> tuple[Array, Array]:
-    """Each row's `k` cheapest allowed columns and their exact costs, padded with -1 and inf."""
+def cheapest(cloud: PointCloud, k: int, device: Device = "cpu", *, roughly: bool = False) -> tuple[Array, Array]:
+    """Each row's `k` cheapest allowed columns and their exact costs, padded with -1 and inf.
 
-    def search(rows: Array, dtype: Any) -> tuple[Array, Array]:
-        kernel = cloud.take(rows).kernel(cloud.unit, dtype, device)
-        found, _ = kernel.strongest(np.zeros(cloud.shape[1]), k + _SPARE)
-        costs = cloud.entries(np.repeat(rows, k + _SPARE), np.maximum(found, 0).ravel()).reshape(found.shape)
-        costs[found < 0] = np.inf
-        shuffled = np.flatnonzero((costs[:, 1:] < costs[:, :-1]).any(1))
-        order = np.argsort(costs[shuffled], axis=1, kind="stable")
-        found[shuffled], costs[shuffled] = (np.take_along_axis(values[shuffled], order, 1) for values in (found, costs))
-        return found, costs
-
-    indices, costs = search(np.arange(cloud.shape[0]), np.float32)
-    # Where the spare candidates are within float32's rounding of the k-th, a closer point may have been missed.
-    sizes = np.abs(cloud.rows) + cloud.unit * (cloud.left**2).sum(1) + abs(cloud.columns.min()) + costs[:, k - 1]
-    if len(doubtful := np.flatnonzero(costs[:, -1] < costs[:, k - 1] + 2e-6 * sizes)):
-        indices[doubtful], costs[doubtful] = search(doubtful, np.float64)
-    return indices[:, :k], costs[:, :k]
-
-
-def rough_neighbors(
-    points: Array, k: int, bans: tuple[Ban, ...], device: Device = "cpu", wanted: Array | None = None
-) -> Array:
-    """Most of each point's `k` nearest allowed points, in near-linear time; -1 pads a short list.
-
-    The points are centred and of order 1. Each looks only at the points that count its k-means region among
-    their nearest few. With `wanted`, a mask, the other points get empty lists.
+    `roughly` lets a large search take near-linear time, and miss about one neighbour in a hundred.
     """
-    n = len(points)
+    (n, m), guesses = cloud.shape, None
+    if roughly and pays_to_be_rough(n, m, device, _CARE):
+        x, y = (((side - cloud.placed[1].mean(0)) / cloud.unit**0.5).astype(np.float32) for side in cloud.placed)
+        guesses = rough_neighbors(x, y, k + _SPARE, cloud.bans, device, _CARE)
+    indices, costs = np.empty((n, k), np.int32), np.empty((n, k))
 
-    def search(rows: Array, columns: Array) -> Array:
-        centre = points[rows[:: 1 + len(rows) // 64]].mean(0)
-        local = tuple(ban.take(rows, columns) for ban in bans)
-        kernel = hub_kernel(points.take(rows, 0) - centre, points.take(columns, 0) - centre, 1.0, device, local)
-        return np.append(columns, -1)[kernel.strongest(np.zeros(len(columns)), k)[0]]
+    def search(rows: Array, dtype: Any) -> Array:
+        return cloud.take(rows).kernel(cloud.unit, dtype, device).strongest(np.zeros(m), k + _SPARE)[0]
 
-    def fill(rows: Array, columns: Array) -> None:
-        if len(rows := rows if wanted is None else rows[wanted[rows]]):
-            indices[rows] = search(rows, columns)
+    def priced(rows: Array, found: Array) -> tuple[Array, Array]:
+        prices = cloud.entries(np.repeat(rows, k + _SPARE), np.maximum(found, 0).ravel()).reshape(found.shape)
+        prices[found < 0] = np.inf
+        shuffled = np.flatnonzero((prices[:, 1:] < prices[:, :-1]).any(1))
+        order = np.argsort(prices[shuffled], axis=1, kind="stable")
+        found[shuffled], prices[shuffled] = (np.take_along_axis(both[shuffled], order, 1) for both in (found, prices))
+        return found, prices
 
-    indices = np.full((n, k), -1, np.int32)
-    if n * (n if wanted is None else np.count_nonzero(wanted)) <= _EXACT_UP_TO[device] ** 2:
-        fill(np.arange(n), np.arange(n))
-        return indices
-    size = max(_EXACT_UP_TO[device] // 20, int(0.75 * np.sqrt(n)))
-    centres = k_means(points, n // size, np.random.default_rng(0))
-    regions = hub_kernel(points, centres, 1.0, device).strongest(np.zeros(len(centres)), _REGIONS_SEARCHED)[0]
-    residents, visitors = _members(regions[:, :1], len(centres)), _members(regions, len(centres))
-    run_all(lambda region: fill(residents[region], visitors[region]), range(len(centres)))
-    return indices
+    def fill(part: slice) -> None:
+        rows = np.arange(part.start, part.stop)
+        found, prices = priced(rows, search(rows, np.float32) if guesses is None else guesses[part])
+        # Where the spare candidates are within float32's rounding of the k-th, a closer point may have been missed.
+        lengths = np.einsum("id,id->i", cloud.left[part], cloud.left[part])
+        sizes = np.abs(cloud.rows[part]) + cloud.unit * lengths + abs(cloud.columns.min()) + prices[:, k - 1]
+        again = prices[:, -1] < prices[:, k - 1] + 2e-6 * sizes
+        if guesses is not None:
+            again |= found[:, k - 1] < 0
+        if again.any():
+            found[again], prices[again] = priced(rows[again], search(rows[again], np.float64))
+        indices[part], costs[part] = found[:, :k], prices[:, :k]
 
-
-def _members(regions: Array, count: int) -> list[Array]:
-    """For each region, the rows that list it."""
-    flat = (regions.ravel() + 1).astype(np.uint16)  # for numpy's radix sort; 0 is the padding
-    rows = np.argsort(flat, kind="stable") // regions.shape[1]
-    return np.split(rows, np.cumsum(np.bincount(flat, minlength=count + 1))[:-1])[1:]
+    # Blocks put the checks on the threads too. A GPU wants all rows at once.
+    run_all(fill, blocks(n, n if device == "cuda" else max(-(-n // _MOST_BLOCKS), _FEWEST_ROWS)))
+    return indices, costs

@@ -3,6 +3,7 @@
 import numpy as np
 
 from .._log import progress
+from ..ot._costs import ALL
 from ..ot._hubs import hub_kernel, rebalance
 from ..ot._kernel import Ban, Kernel, RowRule
 from ..ot._types import Array, Device
@@ -12,7 +13,7 @@ from ._hub_statistics import HubSummary
 from ._neighborhoods import has_company, ramp
 
 _ROUNDS = 3
-_BALANCING_STEPS, _DAMPING = 3, 0.9
+_BALANCING_STEPS, _DAMPING, _CELLS_PER_ANCHOR = 3, 0.9, 6
 _REACH, _BLUR = 64, 0.4
 _DOUBT_SHARE, _DOUBT_CELLS = 0.2, 0.2
 # Cells start to move at the first level of mixing, and move fully from the second.
@@ -46,7 +47,7 @@ class Anchors:
         of one batch that is too small for the anchors to see.
         """
         batches, kernel, ones = self._batches, self._kernel(points), np.ones(len(points), np.float32)
-        self._log_v = self._balance(kernel, ones, self._log_v, 1 if self._log_v.any() else _BALANCING_STEPS)
+        self._log_v = self._balance(points, ones, self._log_v, 1 if self._log_v.any() else _BALANCING_STEPS)
         masses = kernel.spread(self._log_v, ones[:, None], batches.bounds)[..., 0]
         foreign = (1 - masses / (masses.sum(0) + 1e-12)) / (1 - batches.sizes / len(points))[:, None]
         company = has_company(neighbors, batches.codes)
@@ -66,7 +67,7 @@ class Anchors:
         values = np.empty((len(points), d + 2), np.float32)
         for _ in progress(range(_ROUNDS), "Refining through anchors"):
             kernel = self._kernel(points)
-            log_v = self._balance(kernel, gate, log_v, 1)
+            log_v = self._balance(points, gate, log_v, 1)
             np.multiply(points, gate[:, None], out=values[:, :d])
             values[:, d], values[:, -1] = np.einsum("id,id->i", values[:, :d], points), gate
             sums = kernel.spread(log_v, values, batches.bounds)
@@ -86,12 +87,16 @@ class Anchors:
         stretches = np.clip(wanted / spreads, 0.5, 2)[..., None] - 1
         return np.concatenate([offsets + stretches * summary.means, stretches], axis=2)
 
-    def _kernel(self, points: Array) -> Kernel:
-        return hub_kernel(points, points[self._cells], self.epsilon, self._device, self._bans)
+    def _kernel(self, points: Array, rows: slice = ALL) -> Kernel:
+        bans = tuple(ban.take(rows, ALL) for ban in self._bans)
+        return hub_kernel(points[rows], points[self._cells], self.epsilon, self._device, bans)
 
-    def _balance(self, kernel: Kernel, weights: Array, log_v: Array, steps: int) -> Array:
-        log_weights, rule = np.log(weights[self._cells] + 1e-6), RowRule(np.log(weights + 1e-6, dtype=float))
-        wanted = np.exp(log_weights) * len(weights) / len(self._cells)
+    def _balance(self, points: Array, weights: Array, log_v: Array, steps: int) -> Array:
+        """A sample of the cells sets the anchors' scalings, with less noise than the draw of the anchors has."""
+        rows = slice(None, None, max(len(points) // (_CELLS_PER_ANCHOR * len(self._cells)), 1))
+        kernel, rule = self._kernel(points, rows), RowRule(np.log(weights[rows] + 1e-6, dtype=float))
+        log_weights = np.log(weights[self._cells] + 1e-6)
+        wanted = np.exp(log_weights) * len(rule.log_a) / len(self._cells)
         for _ in range(steps):
             masses = np.exp(kernel.sweep(log_v, rule)[1])
             log_v = log_weights + rebalance(log_v - log_weights, masses + 1e-3 * wanted, wanted, _DAMPING)

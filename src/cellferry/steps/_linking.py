@@ -10,7 +10,6 @@ from .._log import progress
 from .._workers import stream
 from ..ot import SparseCoupling
 from ..ot._coupling import safe_inverse
-from ..ot._kernel import Ban
 from ..ot._neighbors import not_itself
 from ..ot._pairs import squared_distances
 from ..ot._types import Array, Device, Seed
@@ -85,11 +84,10 @@ class Linker:
         """Each cell's neighbours in its own batch, before any correction. A small batch lists fewer."""
         batches, n = self.batches, len(self.start)
         indices, distances = np.empty((n, k), np.int32), np.empty((n, k))
-        for cells in progress(self.groups, "Finding neighbours"):
-            codes, points = batches.codes[cells], self.start[cells]
-            bans = (not_itself(len(cells)),) + ((Ban(codes, codes, equal=False),) if codes[0] != codes[-1] else ())
-            found, distances[cells] = search(points, points, k, "euclidean", bans, self._device)
-            indices[cells] = np.append(cells, -1)[found]
+        for own in progress(batches.slices, "Finding neighbours"):
+            points = self.start[own]
+            found, distances[own] = search(points, points, k, "euclidean", (not_itself(len(points)),), self._device)
+            indices[own] = np.where(found < 0, -1, found + own.start)
         # In a small batch, the k-th neighbour is of another type.
         beyond = np.arange(k) >= batches.sizes[batches.codes, None] // 6
         indices[beyond], distances[beyond] = -1, np.inf

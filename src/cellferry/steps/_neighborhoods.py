@@ -1,14 +1,18 @@
 """What each cell's own neighbours say about a correction, at a finer grain than any hub."""
 
+from bisect import bisect_left
+
 import numpy as np
+from numba import njit
 from scipy import sparse
 
 from ..ot import SparseCost
 from ..ot._coupling import from_rows
 from ..ot._hubs import hub_kernel
 from ..ot._kernel import Ban
-from ..ot._neighbors import not_itself, rough_neighbors
+from ..ot._neighbors import not_itself
 from ..ot._pairs import squared_distances
+from ..ot._rough_search import rough_neighbors
 from ..ot._sinkhorn import sinkhorn
 from ..ot._solve import pose
 from ..ot._types import Array, Device
@@ -30,21 +34,31 @@ def ramp(values: Array, low: float | Array, high: float | Array) -> Array:
 
 def neighbors_of(points: Array, device: Device) -> Array:
     """Each cell's nearest cells of any batch; -1 pads a short list."""
-    return rough_neighbors(points, NEIGHBORS, (not_itself(len(points)),), device)
+    return rough_neighbors(points, points, NEIGHBORS, (not_itself(len(points)),), device)
+
+
+@njit(cache=True, nogil=True)
+def _pooled_counts(neighbors: Array, codes: Array, counts: Array) -> Array:
+    """Each cell's neighbours in its own batch, and in any. They are noisy, so they are pooled over the former."""
+    for level in range(len(counts)):
+        for i in range(len(neighbors)):
+            own, every = (0, 0) if level == 0 else (counts[level - 1, i, 0], counts[level - 1, i, 1])
+            for place in range(neighbors.shape[1]):
+                j = neighbors[i, place]
+                is_own = (j >= 0) & (codes[j] == codes[i])
+                own += is_own * (1 if level == 0 else counts[level - 1, j, 0])
+                every += (j >= 0) if level == 0 else is_own * counts[level - 1, j, 1]
+            counts[level, i, 0], counts[level, i, 1] = own, every
+    return counts[-1]
 
 
 def has_company(neighbors: Array, codes: Array) -> Array:
     """From 0, for a cell in a group of its own batch alone, to 1. It sees types too rare to have a hub."""
     n = len(neighbors)
-    own = (codes[neighbors] == codes[:, None]) & (neighbors >= 0)
-    # One cell's count is noisy, so it is pooled with its own batch's nearby cells.
-    pooling = from_rows(np.where(own, neighbors, -1), np.ones(own.shape, np.float32), n)
-    counts = np.column_stack([np.diff(pooling.indptr), np.count_nonzero(neighbors >= 0, axis=1)]).astype(np.float32)
-    for _ in range(2):
-        counts += pooling @ counts
+    own_counts, all_counts = _pooled_counts(neighbors, codes, np.zeros((3, n, 2), np.int32)).T
     share = np.maximum((np.bincount(codes) - 1) / (n - 1), _SMALLEST_SHARE)[codes]
     alone, mixed = (odds * share / (odds * share + 1 - share) for odds in _ALONE)
-    return 1 - ramp(counts[:, 0] / np.maximum(counts[:, 1], 1), mixed, alone)
+    return 1 - ramp(own_counts / np.maximum(all_counts, 1), mixed, alone)
 
 
 def local_coupling(
@@ -59,9 +73,9 @@ def local_coupling(
         neighbors = np.where(ban.covers(cells[:, None], neighbors), -1, neighbors)
     # In a batch that outnumbers the rest, even a well-mixed cell must look farther.
     if (lacking := (np.count_nonzero(neighbors >= 0, axis=1) < _FEWEST_PARTNERS) & (matched > 0)).any():
-        neighbors[lacking, :_FEWEST_PARTNERS] = rough_neighbors(points, _FEWEST_PARTNERS, tuple(bans), device, lacking)[
-            lacking
-        ]
+        own_bans = tuple(ban.take(lacking, slice(None)) for ban in bans)
+        farther = rough_neighbors(points[lacking], points, _FEWEST_PARTNERS, own_bans, device)
+        neighbors[lacking, :_FEWEST_PARTNERS] = farther
         neighbors[lacking, _FEWEST_PARTNERS:] = -1
     neighbors[matched == 0] = -1
     costs = from_rows(neighbors, np.zeros(neighbors.shape), n)
@@ -106,8 +120,9 @@ class NeighborhoodProbe:
         """The share kept at these new positions."""
         if not len(self._cells):
             return 1.0
-        gaps = points[self._near] - points[self._cells, None]
-        squares = np.where(self._near < 0, np.inf, np.einsum("ikd,ikd->ik", gaps, gaps))
+        cells, near = np.repeat(self._cells, _PROBED_NEIGHBORS), np.maximum(self._near, 0).ravel()
+        squares = squared_distances(points, points, cells, near).reshape(self._near.shape)
+        squares[self._near < 0] = np.inf
         return float(np.mean(squares[:, :NEIGHBORS] <= np.sort(squares, axis=1)[:, NEIGHBORS - 1, None]))
 
     def restrain(self, safe: Array, bold: Array, floor: float) -> Array:
@@ -118,5 +133,6 @@ class NeighborhoodProbe:
         if self.kept(bold) >= floor:
             return bold
         floor, move = min(floor, self.kept(safe) - 0.01), bold - safe
-        share = next((s for s in np.arange(0.95, 0, -0.05) if self.kept(safe + np.float32(s) * move) >= floor), 0)
-        return safe + np.float32(share) * move
+        shares = np.arange(0.95, -0.01, -0.05, dtype=np.float32).clip(0)
+        fits = bisect_left(shares, True, hi=len(shares) - 1, key=lambda share: self.kept(safe + share * move) >= floor)
+        return safe + shares[fits] * move

@@ -1,4 +1,4 @@
-"""Neighbour search for the matchings: exact on the transport kernel, or by pynndescent."""
+"""Neighbour search for the matchings: on the transport kernel, or by pynndescent for the metrics that it lacks."""
 
 from typing import get_args
 
@@ -9,18 +9,14 @@ from ..ot._kernel import Ban
 from ..ot._neighbors import cheapest
 from ..ot._types import Array, Device, Metric
 
-# Exact search costs n·m and pynndescent about n + m, so the crossover is in n·m / (n + m): see docs/performance.md.
-_EXACT_UP_TO = 150_000
-
 
 def search(
     x: Array, y: Array, k: int, metric: str, bans: tuple[Ban, ...] = (), device: Device = "cpu"
 ) -> tuple[Array, Array]:
     """The `k` nearest allowed points of `y` to each of `x`, and their distances; padded with -1 and inf."""
-    is_small = device != "cpu" or len(x) * len(y) <= _EXACT_UP_TO * (len(x) + len(y))
-    if metric in get_args(Metric) and (is_small or any(not ban.equal for ban in bans)):
+    if metric in get_args(Metric):
         cloud = PointCloud(x, y, "sqeuclidean" if metric == "euclidean" else metric)  # type: ignore[arg-type]
-        indices, costs = cheapest(cloud.banning(*bans), k, device)
+        indices, costs = cheapest(cloud.banning(*bans), k, device, roughly=True)
         return indices, np.sqrt(costs) if metric == "euclidean" else costs
     return _descend(x, y, k, metric, bans)
 

@@ -92,7 +92,7 @@ class CpuKernel(Kernel):
     def strongest(self, log_v: Array, k: int) -> tuple[Array, Array]:
         operands, row_terms = self._operands(log_v)
         indices, exponents = np.full((self._n, k), -1, np.int32), np.full((self._n, k), -np.inf, self.dtype)
-        self._run(loops.strongest, operands, self._tasks(), 2 * _round_up(2 * k, self._width), indices, exponents)
+        self._run(loops.strongest, operands, self._tasks(), 3 * _round_up(2 * k, self._width), indices, exponents)
         return indices, exponents * _LOG2 + row_terms[:, None]
 
     @cached_property

@@ -254,9 +254,13 @@ def _place(strip: Array, at: int, length: int, value: float) -> int:
 
 
 @_inner
-def _rank(values: Array, columns: Array, found: int, indices: Array, exponents: Array, i: int) -> None:
+def _rank(
+    strip: Array, r: int, values: Array, columns: Array, found: int, indices: Array, exponents: Array, i: int
+) -> None:
     """Put the best candidates in row i of the outputs. Counting who beats each one has no branch to mispredict."""
     width, k = TILE_BYTES // values.itemsize, indices.shape[1]
+    for c in range(found):
+        values[0, c] = strip[r, np.uint32(columns[c])]
     for c in range(found, found + -found % width):
         values[0, c] = -np.inf
     for place in range(k):
@@ -277,7 +281,7 @@ def strongest(operands: Operands, scratch: Scratch, tasks: Array, task: int, ind
     start, stop, group = tasks[task, 0], tasks[task, 1], tasks[task, 2]
     strip, values, columns = scratch.strip, scratch.block, scratch.columns
     width, length, k = TILE_BYTES // strip.itemsize, operands.columns.shape[1], indices.shape[1]
-    parts = values.shape[1] // 2
+    parts = values.shape[1] // 3
     for first in range(start, stop, STRIP):
         count = min(STRIP, stop - first)
         _fill(operands, scratch, first, count, group)
@@ -288,12 +292,8 @@ def strongest(operands: Operands, scratch: Scratch, tasks: Array, task: int, ind
                 indices[i, 0] = _place(strip, at, length, exponents[i, 0])
                 continue
             # Split the row into 2k or more parts: a peak that k other peaks beat rules out nearly every entry.
-            for p in range(parts):
-                values[0, p] = -np.inf
-            p = 0
-            for j in range(0, length, width):
-                lane_max(values, p, strip, at + j)
-                p = p + width if p + width < parts else 0
+            for p in range(0, parts, width):
+                lane_max(values, p, strip, at + p, length - p, parts)
             floor = strip.dtype.type(-np.inf)
             for p in range(parts):
                 peak, better = values[0, p], 0
@@ -303,14 +303,17 @@ def strongest(operands: Operands, scratch: Scratch, tasks: Array, task: int, ind
             found = 0
             for j in range(0, length, width):
                 mask = above(strip, at + j, floor)
+                # The first is taken whether or not there is one, which spares a branch that cannot be predicted.
+                columns[found] = j + _lowest_bit(mask)
+                found += mask != 0
+                mask &= mask - 1
                 while mask:
-                    column = j + _lowest_bit(mask)
-                    mask &= mask - 1
-                    values[0, found], columns[found] = strip[r, column], column
+                    columns[found] = j + _lowest_bit(mask)
                     found += 1
-                    if found == len(columns):
-                        _rank(values, columns, found, indices, exponents, i)
-                        for c in range(k):
-                            values[0, c], columns[c] = exponents[i, c], indices[i, c]
-                        found, floor = k, exponents[i, k - 1]
-            _rank(values, columns, found, indices, exponents, i)
+                    mask &= mask - 1
+                if found > 2 * parts:
+                    _rank(strip, r, values, columns, found, indices, exponents, i)
+                    for c in range(k):
+                        columns[c] = indices[i, c]
+                    found, floor = k, exponents[i, k - 1]
+            _rank(strip, r, values, columns, found, indices, exponents, i)

@@ -216,10 +216,13 @@ def set_bits(_: Any, mask: Any) -> Any:
 
 
 @intrinsic
-def lane_max(_: Any, out: Any, out_at: Any, rows: Any, at: Any) -> Any:
-    """out = maximum(out, row), for one vector."""
+def lane_max(_: Any, out: Any, out_at: Any, rows: Any, at: Any, length: Any, step: Any) -> Any:
+    """One vector: each lane's largest entry among the vectors of a row that lie `step` apart."""
 
-    def emit(v: _Vectors, out: Any, row: Any) -> None:
-        v.store(v.maximum(v.load(row), v.load(out)), out)
+    def emit(v: _Vectors, out: Any, row: Any, length: Any, step: Any) -> None:
+        peaks = cgutils.alloca_once_value(v.builder, v.constant(-np.inf))
+        with cgutils.for_range_slice(v.builder, _INDEX(0), length, step) as (offset, _):
+            v.builder.store(v.maximum(v.load(v.at(row, offset)), v.builder.load(peaks)), peaks)
+        v.store(v.builder.load(peaks), out)
 
-    return _primitive(types.void, (out, out_at, rows, at), emit)
+    return _primitive(types.void, (out, out_at, rows, at, length, step), emit)
