@@ -105,7 +105,7 @@ def test_large_clustered_problem_equals_pot_in_few_sweeps(options):
     truth = pot.sinkhorn_unbalanced(even, even, matrix / matrix.mean(), 0.05, options.get("rho", np.inf), reg_type="kl")
     plan = solve(x, y, **options)
     assert l1(plan, truth) < 0.01
-    assert plan.convergence.n_iter <= 20
+    assert plan.convergence.n_iter <= 30
 
 
 @pytest.mark.parametrize("options", [{}, {"rho": 0.1}, {"mass": 0.5}, {"epsilon": 0}, {"metric": "euclidean"}])

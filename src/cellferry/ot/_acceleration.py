@@ -12,6 +12,8 @@ from ._types import Array
 _REGIONS, _MOST_COLUMNS = 64, 2**16
 # Newton's step is built on the host, at the price of dozens of iterations on a GPU. A mild problem ends sooner.
 _FIRST_WAIT = {"cpu": 0, "cuda": 40}
+# It saves only some of the iterations left, so where it is dear Anderson first gets time to finish alone.
+_PATIENCE = 7
 
 
 def sample_rows(cost: Cost, weights: Array, size: int, problem: Problem) -> tuple[Array, Array]:
@@ -74,8 +76,9 @@ class CoarseNewton:
         self._width = min(m, held, max(4 * self._size, pairs // 2**14))
         self._columns = ALL if m <= held else np.sort(np.random.default_rng(0).permutation(m)[:held])
         # What building it costs, in iterations.
-        self._price = self._size**2 * (self._width + self._size / 2) / 50 / (pairs + 5e5)
-        self._first_wait = _FIRST_WAIT[problem.device] if problem.scale <= 110 * problem.epsilon else 0
+        self._price = (self._size**2 * (self._width + self._size / 2) / 50 + 2e6) / (pairs + 5e5)
+        is_mild = problem.scale <= 110 * problem.epsilon
+        self._first_wait = max(self._price, _PATIENCE * (self._price - 1), _FIRST_WAIT[problem.device] * is_mild)
         self._built_at = 0
         self._shares: Array | None = None
 
@@ -83,7 +86,7 @@ class CoarseNewton:
         """Measure the curvature at these potentials and row masses, if that is likely to pay. Says whether it did."""
         problem, (n, m) = self._problem, self._problem.cost.shape
         again = max(15 if self._size == n else 25, 4 * self._price)  # a sample's own noise hides small changes
-        wait = max(self._price, self._first_wait) if self._shares is None else again
+        wait = self._first_wait if self._shares is None else again
         if iteration - self._built_at < wait or not self._cost.is_dense:
             return False
         rows, masses = np.arange(n), np.maximum(np.exp(log_masses - max(log_masses.max(), -1e300)), 1e-6)
