@@ -168,7 +168,7 @@ def test_a_sorted_batch_of_real_cells_stays_on_its_type(kind, condition):
     atlas, query = adata[(adata.obs["condition"] == "control") & ~own].copy(), adata[own].copy()
     cf.tl.transport_correct([atlas, query])
     votes = KNeighborsClassifier(15).fit(atlas.obsm["X_transport"], atlas.obs["cell_type"])
-    assert (votes.predict(query.obsm["X_transport"]) == kind).mean() > 0.7
+    assert (votes.predict(query.obsm["X_transport"]) == kind).mean() > 0.8
 
 
 @pytest.mark.parametrize("blank", [np.nan, "Unknown"])
@@ -178,3 +178,20 @@ def test_a_labelled_reference_and_an_unlabelled_query(blank):
     cf.tl.transport_correct(adata, "condition", label_key="known")
     assert same_share(adata.obsm["X_transport"], adata.obs["condition"]).mean() < 0.62
     assert adata.obs["transport_matched"].mean() > 0.8
+
+
+def test_a_few_dozen_real_cells_of_a_small_batch_stay_apart_from_the_type_beside_theirs():
+    adata = cf.datasets.kang()
+    is_small, own = (adata.obs["condition"] == "stimulated").to_numpy(), (adata.obs["cell_type"] == "CD16 Mono").values
+    kept = np.where(is_small, np.arange(3000) % 4 == 0, ~own)
+    adata, is_small, own = adata[kept].copy(), is_small[kept], own[kept]
+    cf.tl.transport_correct(adata, "condition")
+    before = same_share(adata.obsm["transport_input"][is_small], own[is_small])[own[is_small]].mean()
+    assert same_share(adata.obsm["X_transport"], own)[own].mean() > 0.6 * before
+
+
+def test_a_sorted_reference_stays_still_and_the_others_come_to_it():
+    adata = blobs(((300, 300, 300), (0, 80, 0)))
+    points, is_sorted = corrected(adata, reference="b1"), (adata.obs["batch"] == "b1").to_numpy()
+    np.testing.assert_allclose(points[is_sorted], adata.obsm["transport_input"][is_sorted], atol=1e-5)
+    assert_integrated(points, adata.obs)

@@ -18,7 +18,7 @@ def hub_kernel(points: Array, hubs: Array, epsilon: float, device: Device, bans:
     return cost.banning(*bans).kernel(epsilon, np.float32, device)
 
 
-def rebalance(log_v: Array, masses: Array, wanted: Array, damping: float | Array = 1.0) -> Array:
+def rebalance(log_v: Array, masses: Array, wanted: Array, damping: float = 1.0) -> Array:
     """Sinkhorn's update of the hubs' scalings, from the masses they receive toward those they should."""
     # Rather than ask an empty hub for an endless scaling, ask for a large one.
     floor = 1e-6 * wanted + 1e-30

@@ -14,6 +14,7 @@ from ._types import Array, Device
 _FEWEST_CANDIDATES = {"cpu": 1600, "cuda": 75_000}
 _CANDIDATES_PER_MEMBER = 5
 _FEWEST_MEMBERS = 64
+_OVERHEAD = 4000  # what finding its candidates costs a query, in candidates
 # Half of a point's distance to its own centre is forgiven. With none, noisy points are never candidates; with all,
 # a region that the other set lacks gets the wrong ones.
 _FORGIVEN = 0.5
@@ -23,7 +24,7 @@ _SAMPLED_CANDIDATES = 128
 def pays_to_be_rough(n: int, m: int, device: Device, care: float = 1) -> bool:
     """Whether `rough_neighbors` is quicker than the exact search, for `n` queries among `m` points."""
     count = _n_candidates(m, device, care)
-    return m > 3 * count and n > count
+    return m > 2 * count + _OVERHEAD and n > count
 
 
 def rough_neighbors(x: Array, y: Array, k: int, bans: tuple[Ban, ...], device: Device, care: float = 1) -> Array:

@@ -14,12 +14,12 @@ from ._neighborhoods import has_company, ramp
 
 _ROUNDS = 3
 _BALANCING_STEPS, _DAMPING, _CELLS_PER_ANCHOR = 3, 0.9, 6
-_REACH, _BLUR = 64, 0.4
+_REACH, _BLUR = 64, 0.35
 _DOUBT_SHARE, _DOUBT_CELLS = 0.2, 0.2
 # Cells start to move at the first level of mixing, and move fully from the second.
 _GATE = 0.35, 0.85
 # Where this share of the nearby anchors is alone too, the group is large enough for the anchors to judge.
-_SEEN = 0.15, 0.4
+_SEEN = 0.5, 0.9
 
 
 class Anchors:
@@ -59,11 +59,11 @@ class Anchors:
         """Give the batches one mean and one spread around each anchor: the transport map between Gaussians.
 
         A cell among its own batch alone may be of a type that the others lack. It neither moves nor counts.
+        Nor does a `sliding` batch, whose local means differ from the others' by composition.
         """
         batches, d = self._batches, points.shape[1]
-        gate = np.minimum(ramp(share, *_GATE), company).astype(np.float32)
+        gate = (np.minimum(ramp(share, *_GATE), company) * ~sliding[batches.codes]).astype(np.float32)
         log_v = self._log_v + np.log(gate[self._cells] + 1e-6)
-        pace = (gate * np.where(sliding, 1 / _ROUNDS, 1).astype(np.float32)[batches.codes])[:, None]
         values = np.empty((len(points), d + 2), np.float32)
         for _ in progress(range(_ROUNDS), "Refining through anchors"):
             kernel = self._kernel(points)
@@ -73,7 +73,7 @@ class Anchors:
             sums = kernel.spread(log_v, values, batches.bounds)
             summary = HubSummary.of(sums[..., :d], sums[..., -1], batches.sizes)
             moves = kernel.average(log_v, self._maps(summary, sums[..., d]), batches.bounds)
-            points = points + pace * (moves[:, -1:] * points - moves[:, :-1])
+            points = points + gate[:, None] * (moves[:, -1:] * points - moves[:, :-1])
         return points
 
     def _maps(self, summary: HubSummary, squared_norms: Array) -> Array:

@@ -99,25 +99,6 @@ class Batches:
 
 
 @dataclass(frozen=True)
-class SortedBatches:
-    """Which batches look like one sorted type, and so differ from the rest mostly by composition."""
-
-    narrow: Array
-    """They vary much less than the others."""
-    sliding: Array
-    """They are also too small to hold hubs on their type. Corrected again and again, they would slide toward
-    whichever type is densest, so they get one short step."""
-
-    @classmethod
-    def of(cls, points: Array, batches: Batches) -> Self:
-        """From the cells' coordinates, in the order of `batches`."""
-        variances = np.array([points[own][:: 1 + len(points[own]) // 2000].var(0).sum() for own in batches.slices])
-        sizes, n = batches.sizes, len(points)
-        narrow = variances < 0.7 * (variances @ sizes - variances * sizes) / (n - sizes)
-        return cls(narrow, narrow & (sizes < 0.2 * n))
-
-
-@dataclass(frozen=True)
 class Integration:
     """The outcome of a last step, in the order of its `Batches`."""
 

@@ -1,7 +1,5 @@
 """The coarse stage: a factored coupling of all batches through shared hubs."""
 
-from itertools import compress
-
 import numpy as np
 
 from .._log import progress
@@ -9,14 +7,14 @@ from ..ot import nearest_neighbors
 from ..ot._hubs import hub_kernel, k_means, rebalance
 from ..ot._kernel import Ban, Kernel
 from ..ot._types import Array, Device
-from ._batches import Batches, SortedBatches
+from ._batches import Batches
 from ._hub_statistics import HubSummary
+from ._sorted import SortedBatches, settling_shifts
 
 _SHIFTING = 0.5, 0.3, 0.15  # the epsilons under which whole batches are moved
 _APART = 0.5  # a batch that overlaps the others less than this needs a better start
 _UNRELATED = 0.3  # a narrow one that overlaps them less than this even under a wide kernel may share no type
 _TOUCHING = 0.1  # below this, a batch is out of a kernel's reach
-_SHARPER = 6
 _TWO_GROUPS = 0.78  # of the variance, which one cut explains; 0.64 for a Gaussian, 0.75 for an even spread
 _ROUNDS = 7
 _CELLS_PER_HUB = 30
@@ -79,12 +77,8 @@ class _Hubs:
             self._restart(points := self._start - np.repeat(shifts, batches.sizes, axis=0))
         apart = self._kinds.narrow & (self.overlaps() < _TOUCHING)
         if apart.any():
-            near = self.overlaps(_SHIFTING[0]) > _UNRELATED
-            others = points[~apart[batches.codes]]
-            for own in compress(batches.slices, apart & near & (len(others) > 0)):
-                cells = points[own][:: 1 + len(points[own]) // 500]
-                points[own] += others[nearest_neighbors(cells, others, k=1)[0][:, 0]].mean(0) - cells.mean(0)
-            self._restart(points)
+            shifts = settling_shifts(points, batches, apart & self._may_share_types(), ~apart)
+            self._restart(points + np.repeat(shifts, batches.sizes, axis=0))
         return self.overlaps()
 
     def _restart(self, points: Array) -> None:
@@ -100,24 +94,27 @@ class _Hubs:
         batches, start = self._batches, self._start
         log_v = np.zeros((len(batches.sizes), len(self._hubs)))
         epsilon = _epsilon(self._directions[:: 1 + len(start) // 4096], self._hubs)
-        for own in compress(batches.slices, self._kinds.sliding):
-            self._directions[own] *= _SHARPER  # a longer vector has a sharper kernel
+        sliding = self._kinds.sliding
+        settling = sliding & self._may_share_types() if sliding.any() else sliding
         for later in progress(range(_ROUNDS)[::-1], "Aligning through hubs"):
             summary = self._transport(epsilon, log_v)
-            offsets, shifts = _offsets(summary.of_batches(self._related), batches)
+            offsets, shifts = _offsets(summary.of_batches(self._related & ~sliding), batches)
             if not later and batches.reference is not None:
                 offsets, shifts = offsets - offsets[batches.reference], shifts - shifts[batches.reference]
             # Offsets are applied through a wide kernel, so that neighbours move alike.
             points = self._kernel(_WIDEST).average(np.zeros(len(self._hubs)), offsets, batches.bounds)
             np.subtract(start, points, out=points)
-            log_v = rebalance(
-                log_v, summary.masses + 1e-3, summary.expected + 1e-3, _DAMPING * ~self._kinds.sliding[:, None]
-            )
-            self._directions, previous = _directions(points), self._directions
-            for own in compress(batches.slices, self._kinds.sliding):
-                self._directions[own] = previous[own]
+            log_v = rebalance(log_v, summary.masses + 1e-3, summary.expected + 1e-3, _DAMPING)
+            self._directions = _directions(points)
             self._hubs = _directions(np.einsum("bk,bkd->kd", summary.masses, summary.means - offsets))
+        if settling.any():
+            moves = settling_shifts(points, batches, settling, ~sliding)
+            moves -= 0 if batches.reference is None else moves[batches.reference].copy()
+            points, shifts = points + np.repeat(moves, batches.sizes, axis=0), shifts - moves
         return points, shifts
+
+    def _may_share_types(self) -> Array:
+        return self.overlaps(_SHIFTING[0]) > _UNRELATED
 
     def _kernel(self, epsilon: float) -> Kernel:
         return hub_kernel(self._directions, self._hubs, epsilon, self._device, self._bans)

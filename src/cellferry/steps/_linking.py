@@ -40,7 +40,7 @@ class Linker:
         self.aligned, self.mixing = self.start, np.ones(len(self.start))
         if prealign and len(batches.sizes) > 1:
             # Among many cells, the matches supply the finest detail.
-            n_anchors = HubTransport.n_anchors // (1 if len(self.start) <= 5000 else 3)
+            n_anchors = HubTransport.n_anchors // (1 if len(self.start) <= 5000 else 2)
             moved, self.mixing = HubTransport(n_anchors=n_anchors, min_kept=_MIN_KEPT, rng=rng, device=device).align(
                 batches
             )

@@ -1,7 +1,5 @@
 """What each cell's own neighbours say about a correction, at a finer grain than any hub."""
 
-from bisect import bisect_left
-
 import numpy as np
 from numba import njit
 from scipy import sparse
@@ -21,10 +19,9 @@ from ._batches import Batches, standardized
 NEIGHBORS = 15
 _FEWEST_PARTNERS = 3
 # How many times the odds of an own-batch neighbour exceed chance for a cell that is alone, and one that is not.
-_ALONE = 12, 3
+_ALONE = 10, 3
 _SMALLEST_SHARE = 0.1  # below it, one or two own-batch neighbours would already count as many
-_PROBED_CELLS, _PROBED_NEIGHBORS = 1000, 48
-_MIXING_SAMPLE = 5000
+_MIXING_SAMPLE, _PROBED_CELLS = 4000, 600
 
 
 def ramp(values: Array, low: float | Array, high: float | Array) -> Array:
@@ -39,15 +36,23 @@ def neighbors_of(points: Array, device: Device) -> Array:
 
 @njit(cache=True, nogil=True)
 def _pooled_counts(neighbors: Array, codes: Array, counts: Array) -> Array:
-    """Each cell's neighbours in its own batch, and in any. They are noisy, so they are pooled over the former."""
-    for level in range(len(counts)):
+    """Each cell's links in its own batch, and in any. They are noisy, so they are pooled over its own batch's.
+
+    A link counts at both ends, since the cells of a less noisy batch choose only each other, but are chosen by all.
+    """
+    for i in range(len(neighbors)):
+        for j in neighbors[i]:
+            if j >= 0:
+                for end in (i, np.int64(j)):
+                    counts[0, end, 0] += codes[j] == codes[i]
+                    counts[0, end, 1] += 1
+    for level in range(1, len(counts)):
         for i in range(len(neighbors)):
-            own, every = (0, 0) if level == 0 else (counts[level - 1, i, 0], counts[level - 1, i, 1])
+            own, every = counts[level - 1, i, 0], counts[level - 1, i, 1]
             for place in range(neighbors.shape[1]):
                 j = neighbors[i, place]
                 is_own = (j >= 0) & (codes[j] == codes[i])
-                own += is_own * (1 if level == 0 else counts[level - 1, j, 0])
-                every += (j >= 0) if level == 0 else is_own * counts[level - 1, j, 1]
+                own, every = own + is_own * counts[level - 1, j, 0], every + is_own * counts[level - 1, j, 1]
             counts[level, i, 0], counts[level, i, 1] = own, every
     return counts[-1]
 
@@ -99,40 +104,3 @@ def mixing(points: Array, codes: Array) -> float:
     neighbors = kernel.strongest(np.zeros(n), min(NEIGHBORS, n - 1))[0]
     expected = np.mean((n - np.bincount(codes)[codes[cells]]) / (n - 1))
     return float(np.mean(codes[neighbors] != codes[cells, None]) / (expected or 1))
-
-
-class NeighborhoodProbe:
-    """Follows a sample of the moving cells, to tell what share of their own batch's neighbours they keep."""
-
-    def __init__(self, points: Array, batches: Batches, rng: np.random.Generator) -> None:
-        eligible = np.flatnonzero((batches.sizes[batches.codes] > 2 * NEIGHBORS) & (batches.codes != batches.reference))
-        self._cells = np.sort(rng.permutation(eligible)[:_PROBED_CELLS])
-        self._near = np.empty((len(self._cells), _PROBED_NEIGHBORS), int)
-        firsts = np.searchsorted(self._cells, batches.bounds)
-        for batch, own in enumerate(batches.slices):
-            if len(cells := self._cells[firsts[batch] : firsts[batch + 1]]):
-                itself = Ban(cells, np.arange(own.start, own.stop), equal=True)
-                kernel = hub_kernel(points[cells], points[own], 1.0, "cpu", (itself,))
-                found = kernel.strongest(np.zeros(batches.sizes[batch]), _PROBED_NEIGHBORS)[0]
-                self._near[firsts[batch] : firsts[batch + 1]] = np.where(found < 0, -1, found + own.start)
-
-    def kept(self, points: Array) -> float:
-        """The share kept at these new positions."""
-        if not len(self._cells):
-            return 1.0
-        cells, near = np.repeat(self._cells, _PROBED_NEIGHBORS), np.maximum(self._near, 0).ravel()
-        squares = squared_distances(points, points, cells, near).reshape(self._near.shape)
-        squares[self._near < 0] = np.inf
-        return float(np.mean(squares[:, :NEIGHBORS] <= np.sort(squares, axis=1)[:, NEIGHBORS - 1, None]))
-
-    def restrain(self, safe: Array, bold: Array, floor: float) -> Array:
-        """The farthest position from `safe` toward `bold` that keeps `floor` of the neighbours.
-
-        Where `safe` has already spent that, a little more is allowed.
-        """
-        if self.kept(bold) >= floor:
-            return bold
-        floor, move = min(floor, self.kept(safe) - 0.01), bold - safe
-        shares = np.arange(0.95, -0.01, -0.05, dtype=np.float32).clip(0)
-        fits = bisect_left(shares, True, hi=len(shares) - 1, key=lambda share: self.kept(safe + share * move) >= floor)
-        return safe + shares[fits] * move

@@ -9,10 +9,14 @@ from ..ot._checks import require_count
 from ..ot._threads import serial_blas
 from ..ot._types import Array, Device, Seed
 from ._anchors import Anchors
-from ._batches import Batches, Integration, SortedBatches, standardized
+from ._batches import Batches, Integration, standardized
 from ._coarse import align_through_hubs
 from ._matching import warn_of_unmatched
-from ._neighborhoods import NeighborhoodProbe, local_coupling, neighbors_of
+from ._neighborhoods import local_coupling, neighbors_of
+from ._restraint import Restraint
+from ._sorted import SortedBatches
+
+_ENOUGH_TO_SCORE = 256  # anchors that tell who is matched
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class HubTransport:
     n_anchors
         Cells that serve as the hubs of the fine stage.
     min_kept
-        The fine stage stops short where it would leave cells a smaller share of their neighbours than this.
+        The share of their own batch's neighbours that the fine stage leaves to the cells.
     rng
         Seeds the hubs and the anchors.
     device
@@ -37,7 +41,7 @@ class HubTransport:
 
     refine: bool = True
     n_hubs: int = 64
-    n_anchors: int = 1024
+    n_anchors: int = 640
     min_kept: float = 0.91
     rng: Seed = 0
     device: Device = "cpu"
@@ -49,7 +53,7 @@ class HubTransport:
             coupling = local_coupling(run.points, run.neighbors, batches, run.matched, run.anchors.epsilon, self.device)
         warn_of_unmatched(batches, coupling)
         details = {
-            "neighbors_kept": run.probe.kept(run.points),
+            "neighbors_kept": run.restraint.kept(run.points),
             "bandwidth": float(run.anchors.epsilon**0.5 * run.radius),
         }
         return Integration(run.corrected(), run.matched * (np.diff(coupling.indptr) > 0), coupling, details)
@@ -78,16 +82,16 @@ class _Run:
         kinds = SortedBatches.of(start, batches)
         points, shifts = align_through_hubs(start, batches, kinds, options.n_hubs, rng, options.device)
         self._start, self.points = start, points
-        # Fewer anchors are enough to tell who is matched.
-        self.anchors = Anchors(points, batches, options.n_anchors // (1 if options.refine else 4), rng, options.device)
-        self.probe = NeighborhoodProbe(start, batches, rng)
+        n_anchors = options.n_anchors if options.refine else min(options.n_anchors, _ENOUGH_TO_SCORE)
+        self.anchors = Anchors(points, batches, n_anchors, rng, options.device)
+        self.restraint = Restraint(start, batches, rng, options.device)
         self.neighbors = neighbors_of(points, options.device)
         share, company = self.anchors.mixing(points, self.neighbors)
         # A small group with no counterpart has made its own offsets, which only drag it toward another type.
         alone = np.flatnonzero(company < 1)
         points[alone] += (1 - company[alone, None]) * (start[alone] - shifts[batches.codes[alone]] - points[alone])
         if options.refine:
-            self.points = self.probe.restrain(
+            self.points = self.restraint.apply(
                 points, self.anchors.refine(points, share, company, kinds.sliding), options.min_kept
             )
             if search_again:
