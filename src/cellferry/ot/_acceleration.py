@@ -83,7 +83,7 @@ class CoarseNewton:
         """Measure the curvature at these potentials and row masses, if that is likely to pay. Says whether it did."""
         problem, (n, m) = self._problem, self._problem.cost.shape
         again = max(15 if self._size == n else 25, 4 * self._price)  # a sample's own noise hides small changes
-        wait = max(self._price, self._first_wait) if self._shares is None else again
+        wait = max(self._price, self._first_wait, problem.newton_after) if self._shares is None else again
         if iteration - self._built_at < wait or not self._cost.is_dense:
             return False
         rows, masses = np.arange(n), np.maximum(np.exp(log_masses - max(log_masses.max(), -1e300)), 1e-6)

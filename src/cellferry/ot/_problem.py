@@ -29,6 +29,8 @@ class Problem:
     mass: float | None = None
     total: float = 1.0
     device: Device = "cpu"
+    newton_after: int = 0
+    """Iterations before Newton's step may be built. A rough solve of a mild problem ends sooner without it."""
 
     @cached_property
     def log_weights(self) -> tuple[Array, Array]:
