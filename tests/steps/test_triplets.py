@@ -11,7 +11,7 @@ from sklearn import metrics
 
 from cellferry.ot._many import Clouds
 from cellferry.steps._patients.triplets import TripletLoss, _panels
-from cellferry.steps._patients.validation import Cohort, agreement
+from cellferry.steps._patients.validation import Cohort, agreement, needed_distances
 
 LABELS = np.array([0, 1, 0, 2, 1, 0, 2])
 
@@ -20,6 +20,17 @@ def problem(seed):
     rng = np.random.default_rng(seed)
     clouds = Clouds.of([rng.normal(rng.normal(size=4), size=(n, 4)) for n in rng.integers(1, 15, len(LABELS))])
     return clouds, TripletLoss(clouds, LABELS, 0.5), rng.normal(size=(4, 2))
+
+
+@given(st.integers(0, 999), st.integers(1, 14))
+def test_pruning_keeps_the_nearest_samples_and_all_held_out_pairs(seed, k):
+    rng, held = np.random.default_rng(seed), np.arange(15) % 4 == 0
+    clouds = Clouds.of([rng.normal(rng.normal(size=2), size=(n, 2)) for n in rng.integers(1, 25, 15)])
+    truth = np.array([[pot.emd2([], [], cdist(clouds[i], clouds[j])) for j in range(15)] for i in np.flatnonzero(held)])
+    found = needed_distances(clouds, held, k)[held]
+    np.testing.assert_allclose(np.sort(found[:, ~held])[:, :k], np.sort(truth[:, ~held])[:, :k])
+    np.testing.assert_allclose(np.triu(found[:, held], 1), np.triu(truth[:, held], 1))
+    assert k > 2 or np.isinf(found[:, ~held]).mean() > 0.3
 
 
 def test_the_loss_equals_brute_force():

@@ -55,8 +55,8 @@ def learn_ground_metric(
     learning_rate, max_iter
         The size of the gradient steps, and the limit on their number.
     min_gain
-        Stop once a step gains less than this share of what the best step gained. 0 takes all `max_iter` steps,
-        which fits the training samples better, and new ones usually worse.
+        Stop once a step gains less than this share of what the best step gained, or no loss is left. 0 takes all
+        `max_iter` steps, which fits the training samples better, and new ones usually worse.
     max_cells
         The steps see at most this many cells of each sample; None takes all. No sample is dropped.
     use_rep, layer, mask_var, n_pcs

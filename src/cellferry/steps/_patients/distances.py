@@ -62,7 +62,7 @@ class SampleDistance:
             # One epsilon for all pairs makes their values comparable, and each sample's own term is needed once.
             few = clouds.points[:: 1 + len(clouds.points) // _SCALE_CELLS]
             even = np.full(len(few), 1 / len(few))
-            scale, own = self._cost(few, few).mean(even, even) or 1.0, np.arange(len(clouds)).repeat(2).reshape(-1, 2)
+            scale, own = self.cost(few, few).mean(even, even) or 1.0, np.arange(len(clouds)).repeat(2).reshape(-1, 2)
             values = self._costs(clouds, np.concatenate([own, pairs]), scale)
             costs = np.maximum(values[len(own) :] - values[pairs].mean(1), 0)
         else:
@@ -75,7 +75,8 @@ class SampleDistance:
         chunks = [_Chunk(self, clouds, pairs[task], scale, seed) for task in tasks]
         return np.concatenate([np.empty(0), *solve_each(_solve_chunk, chunks, "Pairs of samples")])
 
-    def _cost(self, x: Array, y: Array) -> Cost:
+    def cost(self, x: Array, y: Array) -> Cost:
+        """Between the cells of two samples."""
         if not callable(self.metric):
             return PointCloud(x, y, "euclidean" if self.metric == "euclidean" else "sqeuclidean")
         settings.require_memory(8.0 * len(x) * len(y), "The costs of a metric that is a function", "Pass max_cells")
@@ -104,8 +105,8 @@ def _solve_chunk(chunk: _Chunk) -> Array:
             plan = solve_factored(x, y, n_hubs=distance.n_hubs, a=a, b=b, rng=chunk.seed, device=device)
             return float(plan.weights @ np.linalg.norm(plan.shifts, axis=1)) if root else plan.squared_distance
         if distance.method == "exact":
-            return solve_problem(pose(distance._cost(x, y), a, b, epsilon=0, device=device)).cost
-        problem = pose(distance._cost(x, y), a, b, epsilon=distance.epsilon, scale=chunk.scale, device=device)
+            return solve_problem(pose(distance.cost(x, y), a, b, epsilon=0, device=device)).cost
+        problem = pose(distance.cost(x, y), a, b, epsilon=distance.epsilon, scale=chunk.scale, device=device)
         return solve_entropic(problem, _TOL, None).objective
 
     batched, costs = np.zeros(len(pairs), bool), np.empty(len(pairs))

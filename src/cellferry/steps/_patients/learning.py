@@ -17,6 +17,7 @@ from .start import first_projection
 from .triplets import TripletLoss
 
 Penalty = Literal["frobenius", "l1", "nuclear"]
+_SOLVED = 0.01
 _FENCE = 2  # times the range of all but the outer thousandths of the cells
 
 
@@ -89,6 +90,8 @@ class MetricLearner:
         step, price = self.learning_rate * np.vdot(best, best), self.strength / self._norm(best)
         curve = [(value, self.strength)]
         for _ in progress(range(self.max_iter), "Learning the ground metric"):
+            if self.min_gain and self.penalty == "frobenius" and curve[-1][0] < _SOLVED * self.margin:
+                break  # the penalty alone would only shrink the whole
             trial = self._shrunk(best - step * gradient, step * price)
             value, slope = loss.evaluate(trial, loss.distances(trial))
             if trial.any() and value + price * self._norm(trial) < sum(curve[-1]):

@@ -12,6 +12,8 @@ from ...ot._types import Array
 from .distances import SampleDistance
 from .learning import MetricLearner
 
+_SLICES = 16
+
 
 @dataclass(frozen=True)
 class Cohort:
@@ -87,10 +89,31 @@ def learn_and_judge(fold: Fold) -> Verdict:
     learner = fold.learners[chosen]
     clouds = fold.cohort.clouds.thinned(learner.max_cells)
     clouds = clouds.at(clouds.points @ learner.fit(training.clouds, training.labels).projection)
-    pairs = np.argwhere(np.triu(fold.held_out[:, None] | fold.held_out, 1))
-    distances = np.zeros((len(clouds), len(clouds)))
-    distances[pairs[:, 0], pairs[:, 1]] = SampleDistance().between(clouds, pairs)
-    return judge(distances + distances.T, fold.cohort.labels, fold.held_out, fold.n_neighbors)._replace(chosen=chosen)
+    distances = needed_distances(clouds, fold.held_out, fold.n_neighbors)
+    return judge(distances, fold.cohort.labels, fold.held_out, fold.n_neighbors)._replace(chosen=chosen)
+
+
+def needed_distances(clouds: Clouds, held_out: Array, n_neighbors: int) -> Array:
+    """Exact among the held-out samples, and to each one's nearest others. Most of the rest stay infinite."""
+    distances, rows = np.full((len(clouds),) * 2, np.inf), np.flatnonzero(held_out)
+    bounds = np.where(held_out, np.inf, _lower_bounds(clouds, rows))
+    k = min(n_neighbors, int(np.count_nonzero(~held_out)))
+    wanted = held_out & (rows[:, None] < np.arange(len(clouds)))
+    wanted |= bounds <= np.sort(bounds, axis=1)[:, [k - 1]]
+    for _ in range(2):  # the likeliest neighbours, and then all that could be nearer than those
+        i, j = np.nonzero(wanted)
+        distances[rows[i], j] = SampleDistance().between(clouds, np.column_stack([rows[i], j]))
+        farthest = np.sort(distances[rows][:, ~held_out], axis=1)[:, [k - 1]]
+        wanted = (bounds <= farthest * (1 + 1e-9)) & np.isinf(distances[rows])
+    return distances
+
+
+def _lower_bounds(clouds: Clouds, rows: Array) -> Array:
+    """A plan moves mass along each axis at least as far as the means of equal slices of the sorted cells differ."""
+    slices = np.empty((len(clouds), _SLICES, clouds.points.shape[1]))
+    for k, size in enumerate(clouds.sizes):
+        slices[k] = np.sort(clouds[k], axis=0).repeat(_SLICES, axis=0).reshape(_SLICES, size, -1).mean(1)
+    return np.array([np.linalg.norm(np.abs(slices - slices[row]).mean(1), axis=1) for row in rows])
 
 
 def judge(distances: Array, labels: Array, held_out: Array, n_neighbors: int) -> Verdict:
