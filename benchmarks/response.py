@@ -23,7 +23,7 @@ from common import timed
 
 import cellferry as cf
 
-METHODS = ["auto", "gaussian", "entropic", "factored", "convex", "monge_gap"]
+METHODS = ["factored", "gaussian", "entropic", "blended", "convex", "monge_gap"]
 
 
 def as_adata(*sides):
@@ -89,7 +89,7 @@ def entropic(name, x, y, new, score):
             f"  {call}: {own:.3f} s (error {score(moved):.3f}), ott-jax {peer:.2f} s (error {score(theirs):.3f}): "
             f"{peer / own:.1f} times (goal 10)"
         )
-    for method in ("entropic", "auto"):
+    for method in ("entropic", "factored"):
         own, moved = timed(lambda method=method: predict(x, y, new, method=method))
         print(f"  all of predict_response, {method}: {own:.3f} s (error {score(moved):.3f}): {peer / own:.1f} times")
 
@@ -170,6 +170,7 @@ def million(x, y, sizes):
 def speed(counts, scale, budget):
     real = donors(kang_pcs(counts))
     entropic("Kang", *real)
+    entropic("few Gaussians", *gaussians(400))
     entropic("Gaussians", *gaussians(int(8000 * scale)))
     neural("Kang", *real, budget)
     million(*real[:2], [int(n * scale) for n in (250_000, 1_000_000)])

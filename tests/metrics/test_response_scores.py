@@ -28,6 +28,15 @@ def test_distances_equal_brute_force(n, m, unit):
     assert cf.metrics.mmd(x, y) == pytest.approx(np.mean([gaussian(width) for width in widths]), abs=1e-7)
 
 
+def test_many_blocks_in_single_precision_equal_brute_force():
+    x, y = (points + 1e3 for points in clouds(700, 530))
+    x[:50] = y[:50]
+    own, other, across = pdist(x), pdist(y), cdist(x, y)
+    assert cf.metrics.energy_distance(x, y) == pytest.approx(2 * across.mean() - own.mean() - other.mean(), abs=1e-5)
+    own, other, across = (np.exp(-(distances**2) / 2).mean() for distances in (own, other, across))
+    assert cf.metrics.mmd(x, y, bandwidth=1) == pytest.approx(own + other - 2 * across, abs=1e-6)
+
+
 @pytest.mark.parametrize("distance", [cf.metrics.energy_distance, cf.metrics.mmd])
 def test_no_matrix_is_formed(distance):
     x, y = clouds(4000, 4000)
@@ -77,7 +86,7 @@ def test_hidden_treated_cells_reach_neither_the_pca_nor_the_map(monkeypatch):
 
     monkeypatch.setattr(cf.ResponsePrediction, "fit", recorded)
     for _ in range(2):
-        score(adata, sample_key="patient", method="auto")
+        score(adata, sample_key="patient", method="blended")
         adata.X[(adata.obs["patient"] == "p0") & (adata.obs["condition"] == "drug"), 7] += 9
     np.testing.assert_equal(fits[0], fits[3])
     assert not np.allclose(fits[1][0]["components"], fits[4][0]["components"])

@@ -44,6 +44,13 @@ def test_what_is_written(toy):
     assert (np.diff(record["loss"] + record["penalty"]) <= 0).all()
 
 
+def test_no_steps_are_taken_where_the_start_leaves_no_loss():
+    sample = np.arange(240) % 8
+    adata = cohort(np.random.default_rng(0).normal(size=(240, 3)) + np.outer(sample % 2, [30, 0, 0]), sample)
+    learn_ground_metric(adata, *KEYS)
+    assert adata.uns["ggml"]["loss"].tolist() == [0]
+
+
 def test_training_finds_what_the_means_cannot_show():
     rng, sample = np.random.default_rng(0), np.arange(1800) % 36
     values = rng.normal(size=(1800, 10))
@@ -115,7 +122,7 @@ def test_pcs_of_another_pca_are_refused():
     seen, new = (sc.pp.pca(sc.pp.log1p(counts(seed), copy=True), n_comps=5, copy=True) for seed in (0, 1))
     learn_ground_metric(seen, *KEYS, use_rep="X_pca", max_cells=10)
     apply_ground_metric(seen[:50].copy(), seen)
-    with pytest.raises(ValueError, match="PCA of their own"):
+    with pytest.raises(ValueError, match="separate PCAs"):
         apply_ground_metric(new, seen)
 
 

@@ -115,7 +115,7 @@ def test_changed_shares_are_no_response_unless_asked():
 def test_an_outlier_steers_nothing():
     x, y, new, truth = gaussians(4, n=500)
     x[0], y[0], new[0] = 1000, -1000, 1e4
-    result = from_points(x, y, new, method="auto")
+    result = from_points(x, y, new)
     assert unexplained(result.obsm["X_response"][1:], truth[1:]) < 0.05
     assert np.isfinite(result.obsm["X_response"]).all()
     assert result.obs["response_novel"].iloc[0]
@@ -166,31 +166,29 @@ def test_a_dose_may_be_an_integer_in_one_object_and_a_float_in_the_other(train):
     )
 
 
-@pytest.mark.parametrize(("size", "kind"), [(30, "Blend"), (150, "LocallyAffine")])
-def test_one_large_sample_is_not_cross_validated(size, kind):
-    x, y, new, truth = types(4, (size,) * 3, (size,) * 3)
-    result = from_points(x, y, new, method="auto")
-    assert result.uns["response"]["map"]["kind"] == kind
-    assert unexplained(result.obsm["X_response"], truth) < 0.05
+def test_few_cells_get_the_gaussian_map():
+    x, y, new, _ = gaussians(30, n=100)
+    factored, gaussian = (from_points(x, y, new, method=name).obsm["X_response"] for name in ("factored", "gaussian"))
+    assert unexplained(factored, gaussian) < 0.01
 
 
 def test_order_names_and_storage_do_not_matter(train, unseen):
-    expected = predict(train, unseen, method="auto", write_genes=True)
+    expected = predict(train, unseen, method="blended", write_genes=True)
     other = train[::-1].copy()
     other.obs["patient"] = other.obs["patient"].map({"p0": 9, "p1": 1, "p2": 5}).astype(int)
     other.obs["condition"] = (other.obs["condition"] == "drug") * 0.5
     other.X = sparse.csc_matrix(other.X)
     dosed = unseen[::-1, ::-1].copy()
     dosed.obs["condition"] = 0
-    result = predict(other, dosed, method="auto", write_genes=True, control=0)[::-1, ::-1]
+    result = predict(other, dosed, method="blended", write_genes=True, control=0)[::-1, ::-1]
     np.testing.assert_allclose(result.obsm["X_response"], expected.obsm["X_response"], atol=1e-3)
     np.testing.assert_allclose(result.layers["response"], expected.layers["response"], atol=1e-3)
     parts = [train[train.obs["condition"] == name] for name in ("drug", "control")]
-    result = predict(parts, unseen, method="auto", write_genes=True)
+    result = predict(parts, unseen, method="blended", write_genes=True)
     np.testing.assert_allclose(result.layers["response"], expected.layers["response"], atol=0.05)
 
 
-@pytest.mark.parametrize("method", ["auto", "entropic"])
+@pytest.mark.parametrize("method", ["blended", "entropic"])
 def test_a_stored_map_predicts_after_a_reload(train, unseen, tmp_path, method):
     for adata in (train, unseen):
         adata.layers["logged"], adata.X = adata.X, adata.X * 0
@@ -231,9 +229,37 @@ def test_genes_from_counts_stay_within_what_was_measured():
     adata = cf.datasets.kang()
     hidden = (adata.obs["cell_type"] == "CD16 Mono").to_numpy()
     result = predict(adata[~hidden], adata[hidden], sample_key=None, write_genes=True)
-    assert result.layers["response"].max() < np.log1p(1e4)
+    assert 0 == result.layers["response"].min() < result.layers["response"].max() < np.log1p(1e4)
     means = result[:, "CXCL10"].to_df("response").groupby(result.obs["condition"], observed=True).mean()["CXCL10"]
     assert means["control"] == pytest.approx(means["stimulated"], rel=0.2)
+
+
+@pytest.mark.parametrize("store", [np.asarray, sparse.csr_matrix])
+def test_a_repressed_gene_keeps_its_zeros_and_falls_to_the_right_mean(store):
+    train = trial(size=100)
+    on = np.random.default_rng(0).random(train.n_obs) < 0.3
+    values = np.abs(train.X)
+    values[:, 5] = on * np.where(train.obs["condition"] == "drug", 0.5, 2)
+    train.X = store(values)
+    result = predict(train, train, write_genes=True, mask_var=np.arange(60) != 5)
+    control = (train.obs["condition"] == "control").to_numpy()
+    predicted = result.layers["response"][:, 5]
+    assert not predicted[~on].any()
+    assert predicted[control].mean() == pytest.approx(0.15, abs=0.05)  # stopping at 0 would give 0.46
+
+
+def test_b_cells_are_flagged_in_pcs_that_were_found_without_them():
+    adata = cf.datasets.kang()
+    is_b, later = adata.obs["cell_type"].isin(["B", "B Activated"]).to_numpy(), np.arange(adata.n_obs) % 4 == 0
+    with pytest.warns(UserWarning, match="extrapolated"):
+        flags = predict(
+            adata[~is_b & ~later], adata[is_b | (later & (np.arange(adata.n_obs) % 12 == 0))], sample_key=None
+        ).obs
+    shares = (
+        flags.query("condition == 'control'").groupby(flags["cell_type"].str.startswith("B"))["response_novel"].mean()
+    )
+    assert shares[True] > 0.75
+    assert shares[False] < 0.08
 
 
 @pytest.mark.parametrize("method", ["factored", "entropic"])

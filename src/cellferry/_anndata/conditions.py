@@ -60,7 +60,13 @@ def labels_of(cells: Cells, key: str) -> pd.Categorical:
     return pd.Categorical.from_codes(*cells.column(key))
 
 
-def spellings(value: Any) -> list[str]:
+def among(labels: pd.Categorical, conditions: Any) -> Array:
+    """A mask of the cells that have one of these conditions."""
+    forms = {form for name in conditions for form in _spellings(name)}
+    return np.array([*(name in forms for name in labels.categories), False])[labels.codes]
+
+
+def _spellings(value: Any) -> list[str]:
     """A condition as text, in each form that it may have: a dose of 0 in one object may be 0.0 in another."""
     try:
         number = float(str(value))
@@ -70,6 +76,6 @@ def spellings(value: Any) -> list[str]:
 
 
 def _named(value: Any, names: list[str], role: str, key: str) -> str:
-    if not (found := [name for name in spellings(value) if name in names]):
+    if not (found := [name for name in _spellings(value) if name in names]):
         raise KeyError(f"{role}={value!r} is not a condition in obs[{key!r}]. Pass one of {listed(names)}.")
     return found[0]

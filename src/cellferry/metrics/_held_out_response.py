@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,10 @@ from ..ot._types import Array
 from ..pipelines import ResponsePrediction
 from ..pipelines._response_model import ResponseModel, one
 from ..steps._batches import canonical_order
+from ..steps._representation import sums_by_code
 from ..steps._response.base import evenly
 from ..steps._response.cohort import FEWEST_CELLS
-from ..steps._response.decoder import gene_means
-from ._two_sample import energy_distance, mmd
+from ._two_sample import energy_and_mmd
 
 _SCORED_CELLS = 2000
 
@@ -133,8 +134,9 @@ class _Fold:
                 predicted = self.model.genes.decoder.mean_changes(start, end, np.zeros(len(start), int), 1)[0]
                 correlations[:2] = (_pearson(change, changes[place]) for change in (predicted, changes[0]))
             predictions = {"map": end, "mean shift": start + shift, "no change": start}
-            for (prediction, moved), correlation in zip(predictions.items(), correlations, strict=True):
-                pair = [side[evenly(len(side), _SCORED_CELLS)] for side in (moved, observed)]
+            guesses = [moved[evenly(len(moved), _SCORED_CELLS)] for moved in predictions.values()]
+            distances = energy_and_mmd(guesses, observed[evenly(len(observed), _SCORED_CELLS)])
+            for prediction, (energy, mmd), correlation in zip(predictions, distances, correlations, strict=True):
                 yield {
                     "treatment": self.model.details["treatment"],
                     "held_out": unit,
@@ -142,8 +144,8 @@ class _Fold:
                     "prediction": prediction,
                     "n_control": len(control),
                     "n_treated": len(treated),
-                    "energy_distance": energy_distance(*pair),
-                    "mmd": mmd(*pair),
+                    "energy_distance": energy,
+                    "mmd": mmd,
                     "gene_correlation": correlation,
                 }
 
@@ -151,13 +153,15 @@ class _Fold:
         """The change in each gene's mean: among the training cells, and then in each group."""
         if self.model.genes is None:
             return np.empty(0)
-        sides, codes = (
-            [*self.training, *(rows for pair in self.groups.values() for rows in pair)],
-            np.full(len(self.cells), -1),
+        sides = [*self.training, *(rows for pair in self.groups.values() for rows in pair)]
+        codes, read = (
+            np.full(len(self.cells), len(sides)),
+            self.model.genes.expression(self.cells, self.pipeline.layer).read,
         )
         for code, rows in enumerate(sides):
             codes[rows] = code
-        means = gene_means(self.model.genes.expression(self.cells, self.pipeline.layer).read, codes, len(sides))
+        sums: Any = sum(part for _, part in read(partial(sums_by_code, count=len(sides) + 1), codes))
+        means = sums[:-1] / np.bincount(codes)[: len(sides), None]
         return means[1::2] - means[::2]
 
 

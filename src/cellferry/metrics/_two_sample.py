@@ -5,11 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..ot import PointCloud
 from ..ot._checks import require_positive
 from ..ot._types import Array
 from ..steps._response.base import Sample, spread
-from ..steps._response.discrepancy import squared_mmd
+from ..steps._response.discrepancy import discrepancies
 
 _WIDTHS = 0.25, 1.0, 4.0
 
@@ -24,16 +23,8 @@ def energy_distance(x: ArrayLike, y: ArrayLike) -> float:
 
 
 def energy_distances(guesses: Iterable[Array], truth: Array) -> list[float]:
-    """That of each guess from the truth. A single point has no spread."""
-
-    def between(x: Array, y: Array) -> float:
-        return PointCloud(x, y, "euclidean").mean(np.ones(len(x)), np.ones(len(y)))
-
-    def within(x: Array) -> float:
-        return between(x, x) * len(x) / max(len(x) - 1, 1)
-
-    own = within(truth)
-    return [2 * between(guess, truth) - within(guess) - own for guess in guesses]
+    """That of each guess from the truth."""
+    return discrepancies(list(guesses), truth)[:, 0].tolist()
 
 
 def mmd(x: ArrayLike, y: ArrayLike, *, bandwidth: float | None = None) -> float:
@@ -43,10 +34,17 @@ def mmd(x: ArrayLike, y: ArrayLike, *, bandwidth: float | None = None) -> float:
     from its centre. Pass the observed cells as `y`, so that all predictions are judged by the same kernels.
     """
     sample = _checked(x, y)
-    if bandwidth is not None:
-        require_positive(bandwidth, "bandwidth")
-        return squared_mmd(sample, 2 * bandwidth**2)
-    return float(np.mean([squared_mmd(sample, width * spread(sample.y, sample.b)) for width in _WIDTHS]))
+    if bandwidth is None:
+        return float(energy_and_mmd([sample.x], sample.y)[0, 1])
+    require_positive(bandwidth, "bandwidth")
+    return float(discrepancies([sample.x], sample.y, [2 * bandwidth**2])[0, 1])
+
+
+def energy_and_mmd(guesses: list[Array], truth: Array) -> Array:
+    """Both scores of each guess, at their defaults."""
+    scale = spread(truth, np.full(len(truth), 1 / len(truth)))
+    scores = discrepancies(guesses, truth, [width * scale for width in _WIDTHS])
+    return np.column_stack([scores[:, 0], scores[:, 1:].mean(1)])
 
 
 def _checked(x: ArrayLike, y: ArrayLike) -> Sample:

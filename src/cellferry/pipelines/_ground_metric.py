@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from .._anndata.cells import Cells, Data, Keys, as_keys
+from .._anndata.loadings import loadings_of, require_same_pca
 from .._anndata.results import Slots, require_writable, write
 from .._anndata.samples import Samples
-from .._anndata.source import in_memory
 from .._anndata.space import Representation, Space
 from ..ot._devices import require_device
 from ..ot._types import Array, Device
@@ -74,7 +74,7 @@ class GroundMetric:
             "space": space.to_uns(),
             "classes": np.array(classes, object),
             "class_means": np.array([means[labels == code].mean(0) for code in range(len(classes))]),
-            **_loadings(cells, space),
+            **loadings_of(cells, self.use_rep, space.n_dims),
         }
         write(cells, slots, _TOOL, record, obsm={slots.points: _projected(points, record)})
         self.record_ = record
@@ -119,28 +119,10 @@ class GroundMetric:
         return slots
 
     def _place(self, cells: Cells, layer: str | None) -> Array:
-        space = Space.from_uns(self.record["space"])
-        points = space.place(cells, layer)
-        for part in cells.parts:
-            if "loadings" in self.record and (own := _loadings(Cells.of(part), space)):
-                _, old, new = np.intersect1d(self.record["genes"], own["genes"], return_indices=True)
-                if not np.allclose(self.record["loadings"][old], own["loadings"][new], atol=1e-4):
-                    raise ValueError(
-                        "The new cells' X_pca comes from a PCA of their own, in which the metric means nothing. "
-                        "Project them on the training PCs, or learn the metric without use_rep, which stores its PCA."
-                    )
+        points = Space.from_uns(self.record["space"]).place(cells, layer)
+        require_same_pca(self.record, cells)
         return _projected(points, self.record)
 
 
 def _projected(points: Array, record: dict[str, Any]) -> Array:
     return (points @ record["projection"]).astype(points.dtype)
-
-
-def _loadings(cells: Cells, space: Space) -> dict[str, Array]:
-    """The genes behind scanpy's PCs. They are kept with the metric, since a later PCA would replace them."""
-    part = cells.parts[0]
-    if space.use_rep != "X_pca" or "PCs" not in part.varm or part.varm["PCs"].shape[1] < space.n_dims:
-        return {}
-    loadings = in_memory(part.varm["PCs"])[:, : space.n_dims]
-    used = np.nan_to_num(loadings).any(1)
-    return {"genes": part.var_names[used].to_numpy(object), "loadings": loadings[used]}

@@ -10,27 +10,27 @@ from anndata import AnnData
 from .._anndata.cells import Cells, Data, Keys, as_keys, listed
 from .._anndata.conditions import Conditions
 from .._anndata.expression import Expression, shared_genes
+from .._anndata.loadings import loadings_of
 from .._anndata.results import Slots
 from .._anndata.space import Representation, Space
 from .._log import info
 from ..ot._checks import require_choice, require_count, require_positive
 from ..ot._devices import require_device
 from ..ot._types import Array, Device, Seed
-from ..steps import ConvexMap, EntropicMap, FactoredMap, GaussianMap, MongeGapMap, TransportMap
-from ..steps._response.blend import AutomaticMap
+from ..steps import BlendedMap, ConvexMap, EntropicMap, FactoredMap, GaussianMap, MongeGapMap, TransportMap
 from ..steps._response.cohort import FEWEST_CELLS, Cohort
 from ..steps._response.composition import RHO
 from ..steps._response.decoder import GeneDecoder
 from ..steps._response.novelty import Novelty
 from ._base import _storable
-from ._response_model import Genes, ResponseModel, ResponseSlots, first_pc, one, require_room, require_same_genes
+from ._response_model import Genes, ResponseModel, ResponseSlots, one, require_room, require_same_genes
 
-Method = Literal["auto", "gaussian", "entropic", "factored", "convex", "monge_gap"] | TransportMap
+Method = Literal["factored", "gaussian", "entropic", "blended", "convex", "monge_gap"] | TransportMap
 _MAPS: dict[str, Callable[[], TransportMap]] = {
-    "auto": AutomaticMap,
+    "factored": FactoredMap,
     "gaussian": GaussianMap,
     "entropic": EntropicMap,
-    "factored": FactoredMap,
+    "blended": BlendedMap,
     "convex": ConvexMap,
     "monge_gap": MongeGapMap,
 }
@@ -47,7 +47,7 @@ class ResponsePrediction:
 
     default_key: ClassVar[str] = "response"
 
-    method: Method = "auto"
+    method: Method = "factored"
     sample_key: Keys = None
     write_genes: bool = False
     rho: float | None = RHO
@@ -80,7 +80,7 @@ class ResponsePrediction:
         details = {
             "params": self._params(condition_key),
             "control": conditions.control,
-            "first_pc": first_pc(cells) if self.use_rep == "X_pca" else {},
+            "first_pc": loadings_of(cells, self.use_rep, 1),
             "all_treatments": np.array(sorted(set(conditions.labels.categories) - {conditions.control}), object),
         }
         # An embedding of the user's must serve new cells that have other genes, or none.

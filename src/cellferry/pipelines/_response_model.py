@@ -8,8 +8,9 @@ import pandas as pd
 from anndata import AnnData
 
 from .._anndata.cells import Cells, listed, lookup
-from .._anndata.conditions import labels_of, spellings
+from .._anndata.conditions import among, labels_of
 from .._anndata.expression import Expression, positions
+from .._anndata.loadings import require_same_pca
 from .._anndata.results import Slots, require_writable, write
 from .._anndata.space import Space, dense_checked
 from .._log import warn
@@ -58,9 +59,9 @@ class Genes:
         expression.require_scale(self.target_sum)
         return expression
 
-    def predicted(self, values: Array, features: Array, columns: Any = slice(None)) -> Array:
-        """Cells' own values of some genes, plus the change that their `decoder.features` give."""
-        changed = values + features.astype(np.float32) @ self.decoder.loadings[:, columns]
+    def predicted(self, values: Array, start: Array, end: Array, columns: Any = slice(None)) -> Array:
+        """Some genes of cells that move from `start` to `end`, from their own `values`."""
+        changed = self.decoder.changed(values, start, end, columns)
         if not self.target_sum:
             return changed
         # Induction saturates. On the log scale, a cell that starts high would end with more counts than it has in all.
@@ -79,24 +80,26 @@ class ResponseModel:
     details: dict[str, Any]
     """The `params`, `control` and `treatment`; and the training cells' `all_treatments`, `n_samples` and `first_pc`."""
 
-    def labelled(self, cells: Cells, names: Any) -> Array:
-        """A mask of the cells that have one of these conditions. Without that column, none has."""
-        key, names = self.details["params"]["condition_key"], [form for name in names for form in spellings(name)]
-        return labels_of(cells, key).isin(names) if key in cells.parts[0].obs else np.zeros(len(cells), bool)
+    def conditions(self, cells: Cells) -> pd.Categorical:
+        """Without that column, no cell has one."""
+        key = self.details["params"]["condition_key"]
+        return (
+            labels_of(cells, key)
+            if key in cells.parts[0].obs
+            else pd.Categorical.from_codes(np.full(len(cells), -1), [])
+        )
 
     def untreated(self, cells: Cells) -> Array:
         """A mask of the cells to predict: the controls, and those with no condition."""
         key, control = self.details["params"]["condition_key"], self.details["control"]
-        if key not in cells.parts[0].obs:
-            return np.ones(len(cells), bool)
-        labels = labels_of(cells, key)
-        untreated = labels.isna() | self.labelled(cells, [control])
+        labels = self.conditions(cells)
+        untreated = labels.isna() | among(labels, [control])
         if not untreated.any():
             raise ValueError(
                 f"No cell is {control!r} in obs[{key!r}], which has {listed(labels.categories)}, so all count as "
                 "treated already. Pass control cells, or drop that column to predict for every cell."
             )
-        if (unknown := ~untreated & ~self.labelled(cells, self.details["all_treatments"])).any():
+        if (unknown := ~untreated & ~among(labels, self.details["all_treatments"])).any():
             warn(
                 f"The training cells had no condition {listed(labels[unknown].unique())}, so these cells count as "
                 f"treated and are not predicted. If they are untreated, label them {control!r} in obs[{key!r}]."
@@ -107,7 +110,7 @@ class ResponseModel:
         """The entries for `write`."""
         if self.space.genes is not None:
             require_same_genes(self.space.genes, cells.parts[0])
-        _require_same_pca(self.details["first_pc"], cells.parts[0])
+        require_same_pca(self.details["first_pc"], cells)
         start = self.space.place(cells, layer)
         moving = self.untreated(cells)
         end, scores = start.copy(), np.full(len(start), np.nan, np.float32)
@@ -145,8 +148,10 @@ class ResponseModel:
         genes, adata = self.require_genes(), expression.cells.parts[0]
         out, columns = np.empty(adata.shape, np.float32), positions(adata, genes.names)
         for rows, block in expression.read():
-            features = genes.decoder.features(start[rows], end[rows]) * moving[rows, None]
-            out[rows, columns] = genes.predicted(dense(block), features)
+            values, own = np.array(dense(block), np.float32), moving[rows]
+            if own.any():
+                values[own] = genes.predicted(values[own], start[rows][own], end[rows][own])
+            out[rows] = values.take(np.argsort(columns), axis=1)
         return out
 
     def write(self, cells: Cells, slots: ResponseSlots, layer: str | None, entries: dict) -> None:
@@ -235,28 +240,3 @@ def require_same_genes(genes: pd.Index, adata: AnnData) -> None:
             f"The new cells and the training cells have differing genes: {listed(odd, 5)} are in only one of them. "
             "Subset both to their shared genes, train.var_names.intersection(unseen.var_names), and fit on those."
         )
-
-
-def first_pc(cells: Cells) -> dict[str, Array]:
-    """The heaviest loadings of scanpy's first PC, by which to know its PCA again; empty if they are not stored."""
-    if not (parts := [part for part in cells.parts if "PCs" in part.varm]):
-        return {}
-    loadings = np.asarray(parts[0].varm["PCs"])[:, 0]
-    heaviest = np.argsort(-np.abs(loadings))[:20]
-    mark = {"genes": parts[0].var_names[heaviest].to_numpy(object), "loadings": loadings[heaviest]}
-    for part in parts[1:]:
-        _require_same_pca(mark, part)
-    return mark
-
-
-def _require_same_pca(mark: dict[str, Array], adata: AnnData) -> None:
-    """PCs that were found in each object apart have the same name, but other axes."""
-    if not mark or "PCs" not in adata.varm:
-        return
-    own = np.asarray(adata.varm["PCs"])[:, 0]
-    for gene, loading in zip(mark["genes"], mark["loadings"], strict=True):
-        if len(found := own[adata.var_names == gene]) and not np.isclose(found, loading, rtol=1e-4).any():
-            raise ValueError(
-                "obsm['X_pca'] comes from separate PCAs, since varm['PCs'] differs. Leave use_rep out, or compute one "
-                "PCA and then split the cells. If the coordinates do share their axes, delete varm['PCs']."
-            )

@@ -8,6 +8,7 @@ import numpy as np
 from anndata import AnnData
 
 from .._anndata.cells import Keys, as_keys, listed
+from .._anndata.conditions import among
 from .._anndata.groups import Groups
 from .._anndata.results import Slots
 from ..metrics._sampling import MAX_CELLS, sample_size
@@ -129,10 +130,11 @@ def response_genes(
     stored, generator = Prediction.of(adata, key), np.random.default_rng(rng)
     known, order = stored.model.require_genes(), generator.permutation(adata.n_obs)
     stages = {name: rows[: sample_size(len(rows), max_cells)] for name, rows in _stages(stored, order).items()}
-    features = known.decoder.features(stored.start[stages["control"]], stored.end[stages["control"]])
+    start, end = stored.start[stages["control"]], stored.end[stages["control"]]
     if genes is None:
         require_count(n_genes, "n_genes")
-        columns = np.argsort(-np.abs(features.mean(0) @ known.decoder.loadings), kind="stable")[:n_genes]
+        changes = known.decoder.mean_changes(start, end, np.zeros(len(start), int), 1)[0]
+        columns = np.argsort(-np.abs(changes), kind="stable")[:n_genes]
     else:
         columns = known.names.get_indexer_for(as_keys(genes))
         if not len(columns) or columns.min() < 0:
@@ -141,7 +143,7 @@ def response_genes(
     expression = known.expression(stored.cells, stored.model.details["params"].get("layer")).select(columns)
     measured = np.concatenate([dense(block) for _, block in expression.read()])
     values = {name: measured[rows] for name, rows in stages.items()}
-    values["predicted"] = known.predicted(values["control"], features, columns)
+    values["predicted"] = known.predicted(values["control"], start, end, columns)
     groups = Groups(np.zeros(adata.n_obs, int), [""])
     if label_key is not None:
         groups = Stored(stored.cells, stored.slots, []).groups(label_key).shown()
@@ -166,7 +168,7 @@ def response_genes(
 
 def _stages(stored: Prediction, order: Array) -> dict[str, Array]:
     """The rows of each set of cells that there is, in this order."""
-    observed = stored.model.labelled(stored.cells, [stored.model.details["treatment"]]) & ~stored.moved
+    observed = among(stored.model.conditions(stored.cells), [stored.model.details["treatment"]]) & ~stored.moved
     masks = zip(_STAGES, (stored.moved, stored.moved, observed), strict=True)
     return {name: order[mask[order]] for name, mask in masks if mask.any()}
 

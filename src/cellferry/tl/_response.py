@@ -52,11 +52,11 @@ def predict_response(
         Two of its values. `treated` may be a list, and by default is every other condition. With a list, or more
         than one, each treatment's keys begin with "response_<treatment>".
     sample_key
-        The column of patients. Cells are then coupled within each, and the map is chosen on held-out patients.
+        The column of patients. Cells are then coupled within each.
     method
-        "gaussian", "entropic" or "factored"; "auto" for the best of those or a blend, by cross-validation (for one
-        large sample, "factored"); with the `neural` extra, "convex" or "monge_gap". To set a map's options, pass the
-        object from `cellferry.steps`.
+        "factored", "gaussian" or "entropic"; "blended" for the best of those or their mean, by cross-validation over
+        patients; with the `neural` extra, "convex" or "monge_gap". To set a map's options, pass the object from
+        `cellferry.steps`.
     write_genes
         Also predict the genes, into a dense layer on the log scale.
     rho
@@ -168,12 +168,13 @@ def rank_response_genes(
     stored = Prediction.of(adata, key)
     genes = stored.model.require_genes()
     labels = pd.Categorical(["all"] * adata.n_obs) if label_key is None else labels_of(stored.cells, label_key)
-    labels = labels[stored.moved].remove_unused_categories()
+    rows = stored.moved & ~labels.isna()
+    labels = labels[rows].remove_unused_categories()
     if not len(labels.categories):
         raise ValueError(f"obs[{label_key!r}] is missing (NaN) for every predicted cell.")
-    start, end = stored.start[stored.moved], stored.end[stored.moved]
+    start, end = stored.start[rows], stored.end[rows]
     changes = genes.decoder.mean_changes(start, end, labels.codes.astype(int), len(labels.categories))
-    novel, tables = np.asarray(adata.obs[stored.slots.novel])[stored.moved], []
+    novel, tables = np.asarray(adata.obs[stored.slots.novel])[rows], []
     for group, change in sorted(zip(labels.categories, changes, strict=True), key=lambda pair: pair[0]):
         order, own = np.argsort(-np.abs(change), kind="stable")[:n_genes], labels == group
         columns = {"group": group, "gene": genes.names[order], "rank": np.arange(len(order)) + 1}

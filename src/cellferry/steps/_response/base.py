@@ -16,6 +16,8 @@ from ...ot._types import Array, Device, Seed
 
 BLOCK = 2**15
 """Cells predicted at a time."""
+NEWTON_AFTER = 30
+"""The couplings here are soft and rough, and seldom take so many iterations."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,8 @@ class Storable:
 
     def to_arrays(self: Any) -> dict[str, Any]:
         """The fields, and the name of the class under "kind"."""
-        return {"kind": type(self).__name__} | {f.name: _packed(getattr(self, f.name)) for f in fields(self)}
+        parts = ((field.name, getattr(self, field.name)) for field in fields(self))
+        return {"kind": type(self).__name__} | {name: _packed(part) for name, part in parts if part is not None}
 
     @staticmethod
     def from_arrays(stored: Any) -> Any:

@@ -15,7 +15,6 @@ from .entropic import EntropicMap, FactoredMap
 from .gaussian import GaussianMap
 
 _TRAINING_CELLS, _SCORED_CELLS = 3000, 500
-_MANY_CELLS, _MANY_PER_DIMENSION = 300, 10
 
 
 @dataclass(frozen=True)
@@ -70,15 +69,6 @@ class BlendedMap(TransportMap):
         return [
             ([s for i, s in enumerate(samples) if i % count != fold], samples[fold::count]) for fold in range(count)
         ]
-
-
-@dataclass(frozen=True)
-class AutomaticMap(TransportMap):
-    """`BlendedMap`, but for one large sample. There it takes twice as long as the factored map, and is no better."""
-
-    def estimate(self, samples: Sequence[Sample], rng: np.random.Generator, device: Device) -> FittedMap:
-        is_large = samples[0].size >= max(_MANY_CELLS, _MANY_PER_DIMENSION * samples[0].x.shape[1])
-        return (FactoredMap() if len(samples) == 1 and is_large else BlendedMap()).estimate(samples, rng, device)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._workers import solve_each
 from ...ot._types import Array
-from .._batches import _order_keys, canonical_order
+from .._batches import canonical_order
 from .base import Sample, evenly
 from .composition import evened
 
@@ -30,7 +30,7 @@ class Cohort:
         """From each patient's control rows and treated rows."""
         quota = len(points) if max_cells is None else max(max_cells // len(pairs), min(max_cells, _FLOOR))
         kept = [[_chosen(points, rows, quota) for rows in pair] for pair in pairs]
-        kept.sort(key=lambda pair: _order_keys(points[pair[0][:1]])[0])
+        kept = [kept[k] for k in canonical_order(points[[control[0] for control, _ in kept]])]
         samples = [Sample.of(points[control], points[treated]) for control, treated in kept]
         if rho is not None:
             samples = solve_each(partial(evened, rho=rho), samples, "Matching types")

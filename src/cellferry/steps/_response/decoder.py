@@ -8,12 +8,13 @@ from scipy import sparse
 
 from ...ot._threads import blocks
 from ...ot._types import Array
-from .._representation import Blocks, dense
+from .._representation import Blocks, sums_by_code
 from .base import BLOCK, Hubs, Sample, Storable, spread
 from .cohort import Cohort
 
 _HUBS = 20
 _PRIOR_CELLS = 3
+_RAREST = 0.05
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class GeneDecoder(Storable):
     """Features × genes: the coordinates, the treatment itself, the treated hubs and the control hubs."""
     peaks: Array
     """Each gene's highest value in the training cells, and at least 0."""
+    detected: Array | None = None
+    """Control hubs × genes: the share of cells that express the gene. None where values may be negative."""
 
     @classmethod
     def fit(cls, cohort: Cohort, read: Blocks, n_cells: int, rng: np.random.Generator) -> Self:
@@ -46,36 +49,45 @@ class GeneDecoder(Storable):
         weighted = design * (np.concatenate([cells.a, cells.b]) * cells.size)[:, None]
         ridge = np.full(design.shape[1], 1e-9 * cells.size)
         ridge[d + 1 : -1] = _PRIOR_CELLS
-        solver = np.linalg.solve(design.T @ weighted + np.diag(ridge), weighted.T)[:-1]
+        solver = np.linalg.inv(design.T @ weighted + np.diag(ridge))[:-1] @ weighted.T
         solver[:d] /= unit
-        places, sums, peaks = np.full(n_cells, -1), 0, np.zeros(1)
+        places, sums, seen, peaks = np.full(n_cells, -1), 0, 0, np.zeros(1)
         places[np.concatenate(cohort.rows)] = np.arange(n + m)
+        solver, is_signed = solver.T.astype(np.float32, order="C"), False
+        members = (before / (before.sum(0) + 1e-9)).astype(np.float32)
         for rows, block in read():
             if len(used := np.flatnonzero(places[rows] >= 0)):
-                values = block[used]
-                sums = sums + solver[:, places[rows][used]] @ values
-                peaks = np.maximum(peaks, np.ravel(dense(values.max(axis=0))))
-        return cls(*hubs, np.asarray(sums, np.float32), peaks.astype(np.float32))
+                values, own = block[used], places[rows][used]
+                sums = sums + values.T @ solver[own]
+                seen = seen + (values[own < n] > 0).T @ members[own[own < n]]
+                peaks, is_signed = np.maximum(peaks, _column_peaks(values)), is_signed or values.min() < 0
+        loadings, detected = (np.ascontiguousarray(np.transpose(table), np.float32) for table in (sums, seen))
+        return cls(*hubs, loadings, peaks.astype(np.float32), None if is_signed else detected)
 
     def features(self, start: Array, end: Array) -> Array:
         """Cells × features, whose product with `loadings` is each cell's change in each gene."""
         return np.column_stack([end - start, np.ones(len(start)), self.after.shares(end), -self.before.shares(start)])
 
+    def changed(self, values: Array, start: Array, end: Array, columns: Any = slice(None)) -> Array:
+        """Cells' own values of some genes, plus their change."""
+        features = self.features(start, end).astype(np.float32)
+        changes = features @ self.loadings[:, columns]
+        if self.detected is None:
+            return values + changes
+        # A cell at zero cannot fall. Merely stopping there would raise the mean, so the others take its share.
+        rates = np.maximum(-features[:, -len(self.detected) :] @ self.detected[:, columns], _RAREST)
+        return np.maximum(values + np.minimum(changes, changes / np.minimum(rates, 1)), 0)
+
     def mean_changes(self, start: Array, end: Array, codes: Array, n_groups: int) -> Array:
-        """Groups × genes. Cells with a negative code are left out."""
-        means = averaging(codes, n_groups).tocsc()
-        parts = (means[:, rows] @ self.features(start[rows], end[rows]) for rows in blocks(len(start), BLOCK))
-        return sum(parts) @ self.loadings
+        """Groups × genes, for cells that each have a group's code."""
+        runs = blocks(len(start), BLOCK)
+        sums = sum(sums_by_code(self.features(start[rows], end[rows]), codes[rows], n_groups) for rows in runs)
+        return sums / np.bincount(codes, minlength=n_groups)[:, None] @ self.loadings
 
 
-def averaging(codes: Array, n_groups: int) -> Any:
-    """The sparse matrix, groups × cells, that takes the mean of each group. A negative code is in none."""
-    rows = np.flatnonzero(codes >= 0)
-    weights = 1 / np.bincount(codes[rows], minlength=n_groups)[codes[rows]]
-    return sparse.csr_matrix((weights, (codes[rows], rows)), (n_groups, len(codes)))
-
-
-def gene_means(read: Blocks, codes: Array, n_groups: int) -> Array:
-    """Groups × genes, in one pass."""
-    means = averaging(codes, n_groups).tocsc()
-    return np.asarray(sum(dense(means[:, rows] @ block) for rows, block in read()))
+def _column_peaks(values: Any) -> Array:
+    if not sparse.issparse(values):
+        return values.max(0)
+    peaks = np.zeros(values.shape[1], values.dtype)
+    np.maximum.at(peaks, values.indices, values.data)  # scipy would first sort by column
+    return peaks

@@ -8,15 +8,17 @@ import numpy as np
 from ...ot import Coupling, PointCloud
 from ...ot._checks import require_count, require_positive
 from ...ot._solve import pose, solve_problem
+from ...ot._threads import blocks
 from ...ot._types import Array, Device
-from .base import FittedMap, Hubs, Sample, TransportMap, smoother, spread, summary
+from .base import NEWTON_AFTER, FittedMap, Hubs, Sample, TransportMap, smoother, spread, summary
 from .gaussian import Affine, gaussian_map, moments, stretch_between
 
 # A map averages over hundreds of cells, so a finer solve does not change it.
 _TOL = 5e-3
 _PRIOR_CELLS_PER_DIMENSION = 2
+_ONE_HUB = 15  # cells for each effective dimension; with so few, the Gaussian map does best
 _REACH = 1.5
-_ANCHORS, _FEWEST_ANCHORS = 1000, 500
+_ANCHORS, _FEWEST_ANCHORS = 1000, 250
 
 
 @dataclass(frozen=True)
@@ -71,14 +73,17 @@ class LocallyAffine(FittedMap):
 
     def move(self, points: Array, device: Device) -> Array:
         shares = self.hubs.shares(points)
-        moved = points + shares @ (self.targets - self.sources)
-        for share, source, stretch, reach in zip(shares.T, self.sources, self.stretches, self.reaches, strict=True):
-            near = np.flatnonzero(share > 1e-6)
-            offsets = points[near] - source
-            offsets *= (share[near] * reach / np.maximum(np.sqrt(np.einsum("id,id->i", offsets, offsets)), reach))[
-                :, None
-            ]
-            moved[near] += offsets @ stretch - offsets
+        moved, (count, d) = points + shares @ (self.targets - self.sources), self.sources.shape
+        centre, unit = self.sources.mean(0), np.sqrt(self.hubs.blur)
+        points, sources = (points - centre) / unit, (self.sources - centre) / unit
+        squares = np.einsum("id,id->i", points, points)[:, None] - 2 * points @ sources.T + (sources**2).sum(1)
+        shares *= self.reaches / np.maximum(np.sqrt(np.abs(squares)) * unit, self.reaches)
+        changes = self.stretches - np.eye(d)
+        moved -= shares @ np.einsum("kd,kde->ke", unit * sources, changes)
+        # One product applies every hub's stretch.
+        offsets, weights, stacked = (part.astype(np.float32) for part in (points, shares, np.hstack(list(changes))))
+        for rows in blocks(len(points), 256):
+            moved[rows] += unit * (weights[rows, None] @ (offsets[rows] @ stacked).reshape(-1, count, d))[:, 0]
         return moved
 
 
@@ -91,13 +96,14 @@ class FactoredMap(TransportMap):
     """
 
     n_hubs: int = 20
+    """The most hubs. Few cells get fewer."""
     epsilon: float = 0.05
     """The blur of the couplings, relative to the mean cost."""
 
     def estimate(self, samples: Sequence[Sample], rng: np.random.Generator, device: Device) -> LocallyAffine:
         require_count(self.n_hubs, "n_hubs")
         pooled = Sample.pooled(samples)
-        hubs, carried = Hubs.of(pooled.x, pooled.a, self.n_hubs, rng), []
+        hubs, carried = Hubs.of(pooled.x, pooled.a, min(self.n_hubs, _supported_hubs(pooled)), rng), []
         for sample in samples:
             # Both clusters have passed through a coupling, so they are equally blurred.
             anchors, weights = _anchors(sample, len(samples))
@@ -110,13 +116,22 @@ class FactoredMap(TransportMap):
         sizes, prior = members[0].sum(0), _PRIOR_CELLS_PER_DIMENSION * pooled.x.shape[1]
         means, covariances = [], []
         for points, weights in zip((pooled.x, pooled.y), members, strict=True):
-            mean, covariance = map(np.stack, zip(*(moments(points, hub) for hub in weights.T), strict=True))
+            # Most cells are all but absent from a hub.
+            kept = ((points[rows := hub > 1e-3 * hub.mean()], hub[rows]) for hub in np.ascontiguousarray(weights.T))
+            mean, covariance = map(np.stack, zip(*(moments(*hub) for hub in kept), strict=True))
             scatter = covariance * sizes[:, None, None]
             means.append(mean)
             covariances.append(scatter + prior * scatter.sum(0) / sizes.sum())  # a small hub borrows from the rest
-        stretches = np.stack([stretch_between(a, b, sizes.sum()) for a, b in zip(*covariances, strict=True)])
+        stretches = stretch_between(covariances[0], covariances[1], sizes.sum())
         radii = np.sqrt(np.trace(covariances[0], axis1=1, axis2=2) / (sizes + prior))
         return LocallyAffine(hubs, means[0], means[1], stretches, _REACH * radii + 1e-300)
+
+
+def _supported_hubs(sample: Sample) -> int:
+    """Distinct types hold their variance in few dimensions, and so get more hubs than one diffuse cloud."""
+    covariance = moments((sample.x - sample.x[0]) / np.sqrt(spread(sample.x, sample.a)), sample.a)[1]
+    dimensions = max(1, np.trace(covariance) ** 2 / (np.vdot(covariance, covariance) + 1e-300))
+    return max(1, round((sample.size / (_ONE_HUB * dimensions)) ** 2))
 
 
 def _anchors(sample: Sample, n_samples: int) -> tuple[Array, Array]:
@@ -134,4 +149,4 @@ def _couplings(anchors: Array, weights: Array, sample: Sample, epsilon: float, d
         )
         for p, w in ((sample.x, sample.a), (sample.y, sample.b))
     )
-    return [solve_problem(problem, _TOL) for problem in problems]
+    return [solve_problem(replace(problem, newton_after=NEWTON_AFTER), _TOL) for problem in problems]

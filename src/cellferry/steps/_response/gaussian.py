@@ -44,16 +44,16 @@ def moments(points: Array, weights: Array) -> tuple[Array, Array]:
 
 
 def stretch_between(before: Array, after: Array, n_cells: float) -> Array:
-    """The symmetric A with A before A = after. It tends to the identity where cells are too few to tell."""
-    d = len(before)
-    unit = np.trace(before + after) / (2 * d) or 1.0
+    """The symmetric A with A before A = after, for a matrix or a stack. Few cells draw it toward the identity."""
+    d = before.shape[-1]
+    unit = np.einsum("...ii->...", before + after)[..., None, None] / (2 * d) + 1e-300
     ridge = np.eye(d) * ((d / n_cells) ** 2 + 1e-6)
-    root, inverse_root = roots(before / unit + ridge)
-    return inverse_root @ roots(root @ (after / unit + ridge) @ root)[0] @ inverse_root
+    lower = np.linalg.cholesky(before / unit + ridge)
+    inverse = np.linalg.inv(lower)
+    return inverse.mT @ root(lower.mT @ (after / unit + ridge) @ lower) @ inverse
 
 
-def roots(matrix: Array) -> tuple[Array, Array]:
-    """The square root of a positive definite matrix, and its inverse."""
+def root(matrix: Array) -> Array:
+    """The square root of a positive definite matrix, or of each in a stack."""
     values, vectors = np.linalg.eigh(matrix)
-    values = np.sqrt(np.maximum(values, 1e-16 * values[-1]))
-    return vectors * values @ vectors.T, vectors / values @ vectors.T
+    return vectors * np.sqrt(np.maximum(values, 1e-16 * values[..., -1:]))[..., None, :] @ vectors.mT

@@ -12,7 +12,7 @@ from ...ot._checks import require_count, require_positive
 from ...ot._devices import require_device
 from ...ot._types import Array, Device
 from .base import FittedMap, Sample, TransportMap, spread
-from .gaussian import Affine, gaussian_map, roots
+from .gaussian import Affine, gaussian_map, root
 
 _VALIDATION_FOLDS = 5
 
@@ -122,7 +122,7 @@ class NeuralMap(TransportMap):
         gaussian = gaussian_map(pooled)
         # With half of the stretch applied to each side, the Gaussian map is the identity. Inner products between
         # the sides keep their order, and so optimal maps stay optimal.
-        half, inverse = roots(gaussian.stretch)
+        inverse = np.linalg.inv(half := root(gaussian.stretch))
         unit, origin = np.sqrt(spread(pooled.x @ half, pooled.a) / (2 * len(half))), np.zeros(len(half))
         enter, back = Affine(gaussian.source, origin, half / unit), Affine(gaussian.target, origin, inverse / unit)
         *framed, held = (
