@@ -60,7 +60,7 @@ def settling_shifts(points: Array, batches: Batches, moving: Array, fixed: Array
     centres, has_neighbors = means(known, others, known, not_itself(len(known)))
     unpulled[has_neighbors] += known[has_neighbors] - centres
     for batch in np.flatnonzero(moving):
-        cells = np.arange(*batches.bounds[batch : batch + 2], 1 + batches.sizes[batch] // _MOST_CELLS)
+        cells = np.arange(batches.bounds[batch], batches.bounds[batch + 1], 1 + batches.sizes[batch] // _MOST_CELLS)
         for _ in range(_STEPS):
             targets, has_neighbors = means(unpulled, cells, points[cells] + shifts[batch])
             shifts[batch] = (targets - points[cells[has_neighbors]]).sum(0) / max(len(targets), 1)

@@ -101,7 +101,8 @@ class Storable:
 
     def to_arrays(self: Any) -> dict[str, Any]:
         """The fields, and the name of the class under "kind"."""
-        return {"kind": type(self).__name__} | {f.name: _packed(getattr(self, f.name)) for f in fields(self)}
+        parts = ((field.name, getattr(self, field.name)) for field in fields(self))
+        return {"kind": type(self).__name__} | {name: _packed(part) for name, part in parts if part is not None}
 
     @staticmethod
     def from_arrays(stored: Any) -> Any:
