@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -67,21 +66,6 @@ def with_data(matrix: sparse.csr_matrix, data: Array) -> sparse.csr_matrix:
     return sparse.csr_matrix((data, matrix.indices, matrix.indptr), matrix.shape)
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
-def _softmax(starts: Array, columns: Array, costs: Array, gain: float, log_v: Array, out: Array, sums: Array) -> None:
-    for i in range(len(sums)):
-        top, total = -1e300, 0.0
-        for k in range(starts[i], starts[i + 1]):
-            out[k] = log_v[columns[k]] - gain * costs[k]
-            top = max(top, out[k])
-        for k in range(starts[i], starts[i + 1]):
-            out[k] = math.exp(out[k] - top)
-            total += out[k]
-        for k in range(starts[i], starts[i + 1]):
-            out[k] /= max(total, 1.0)
-        sums[i] = top + math.log(total) if total else -np.inf
-
-
 class SparseKernel(Kernel):
     """Always float64 and on the CPU: its time goes to memory access, not arithmetic."""
 
@@ -91,12 +75,21 @@ class SparseKernel(Kernel):
         self._matrix, self._gain = matrix, 1 / epsilon
 
     def sparse_shares(self, log_v: Array) -> tuple[sparse.csr_matrix, Array]:
-        matrix, log_v = self._matrix, for_numba(log_v, float)
-        data, log_rows = np.empty(matrix.nnz), np.empty(matrix.shape[0])
+        """In numpy, whose exp is vectorised, and which spares a small problem the start-up of numba."""
+        matrix = self._matrix
+        data, log_rows = np.empty(matrix.nnz), np.full(matrix.shape[0], -np.inf)
 
         def run(rows: slice) -> None:
             starts = matrix.indptr[rows.start : rows.stop + 1]
-            _softmax(starts, matrix.indices, matrix.data, self._gain, log_v, data, log_rows[rows])
+            entries, filled = slice(starts[0], starts[-1]), np.flatnonzero(counts := np.diff(starts))
+            firsts, counts = starts[filled] - starts[0], counts[filled]
+            out = np.multiply(matrix.data[entries], -self._gain, out=data[entries])
+            out += log_v.take(matrix.indices[entries])
+            tops = np.maximum.reduceat(out, firsts)
+            out -= np.repeat(np.maximum(tops, -1e300), counts)
+            totals = np.maximum(np.add.reduceat(np.exp(out, out=out), firsts), 1)
+            out *= np.repeat(1 / totals, counts)
+            log_rows[rows][filled] = tops + np.log(totals)
 
         run_all(run, blocks(len(log_rows), 2**16 * len(log_rows) // (matrix.nnz + 1)))
         return with_data(matrix, data), log_rows
