@@ -159,8 +159,11 @@ class FactoredCost(Cost):
         return Layout("root" if self.root else "product", left, right, self.unit, self.rows, self.columns, self.bans)
 
     def _entries(self, i: Array, j: Array) -> Array:
-        parts = [np.einsum("kd,kd->k", self.left[i[part]], self.right[j[part]]) for part in blocks(len(i), 2**14)]
-        return self.rows[i] + self.columns[j] + self._core(np.concatenate([np.empty(0), *parts]))
+        def values(part: slice) -> Array:
+            products = np.einsum("kd,kd->k", self.left.take(i[part], 0), self.right.take(j[part], 0), dtype=float)
+            return self.rows.take(i[part]) + self.columns.take(j[part]) + self._core(products)
+
+        return np.concatenate([np.empty(0), *run_all(values, blocks(len(i), 2**17 // (self.left.shape[1] + 8)))])
 
     def stored_if_faster(self) -> Cost:
         # The float64 matrix, its float32 copy, and the same for its transpose.

@@ -51,6 +51,7 @@ def gromov_barycenter(
     size: int | None = None,
     learn_geometry: bool = False,
     supports: Sequence[Any] | None = None,
+    init: Sequence[Any] | None = None,
     tol: float = TOL,
     max_iter: int = 200,
     rng: Seed = 0,
@@ -76,6 +77,8 @@ def gromov_barycenter(
     supports
         For each sample, a sparse matrix of its points × the barycenter's, whose stored entries are the only pairs
         that may be matched. Time and memory are then linear in those pairs.
+    init
+        For each sample, a coupling or matrix to start from, in place of a search.
     tol, max_iter
         Stop when a round changes the mean loss by less than `tol` / 10 of the mean cost, or warn after `max_iter`.
         With `supports`, which rule out most of that cost, it is `tol` of the loss itself.
@@ -121,7 +124,7 @@ def gromov_barycenter(
         geometry = fixed.scaled(1 / (fixed.size(np.ones(len(fixed))) or 1))
         spread = np.sqrt(2 * np.concatenate(values).var(0).sum()) or 1.0
     options |= {"normalize": False, "tol": tol, "rng": generator, "device": device}
-    couplings: list[Any] = [None] * len(spaces)
+    couplings: list[Any] = [None] * len(spaces) if init is None else list(init)
     losses, trace = [np.inf], []
     for _ in progress(range(max_iter), "Barycenter"):
         couplings = [

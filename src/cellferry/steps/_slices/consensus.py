@@ -50,6 +50,7 @@ def consensus_weights(
         [own / noise for own in features.values()],
         template=(shape, values),
         supports=list(supports.values()),
+        init=list(supports.values()),  # the slices are aligned already
         alpha=alpha,
         epsilon=epsilon / unit,
         rho=rho / unit,
