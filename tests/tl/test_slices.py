@@ -152,6 +152,18 @@ def test_a_stain_of_another_strength_keeps_the_pose_and_most_of_the_coupling(gai
     assert np.minimum(*plans).sum() > 0.6
 
 
+@pytest.mark.parametrize("offset", [0, 0.1])
+def test_cropped_slices_of_a_plain_gradient_are_placed_by_their_levels(offset):
+    rng = np.random.default_rng(0)
+    slopes, truths = rng.normal(0, 2, (2, 20)), (scattered(600, 0), scattered(600, 1, 0.3))
+    parts = [section(truth, turned(truth, 130 * k)) for k, truth in enumerate(truths)]
+    for part, truth in zip(parts, truths, strict=True):
+        part.X = truth @ slopes + rng.normal(0, 0.3, (600, 20)) + rng.normal(0, offset, 20)
+    with pytest.warns(UserWarning, match="plain gradient"):
+        cf.tl.align_slices(parts)
+    assert error(parts[1]) < 0.04
+
+
 def test_tissue_in_several_pieces_of_which_one_was_lost():
     fixed, truth = (
         np.concatenate([0.2 * scattered(300, seed + k) + corner for k, corner in enumerate(corners)])

@@ -146,7 +146,10 @@ def _reported(title: str, result: AlignedPair) -> dict[str, Any]:
     elif found.weak:
         warn(f"{title}Their expression agrees no better than that of unrelated slices could, so the pose is a guess.")
     elif found.ambiguous:
-        warn(f"{title}A quite different pose fits about as well; the tissue may be symmetric. Check it in pl.slices.")
+        warn(
+            f"{title}A quite different pose fits about as well; the tissue may be symmetric, or a plain gradient. "
+            "Check it in pl.slices."
+        )
     elif rough:
         warn(
             f"{title}The pose is rough: its standard error is {found.fit.error:.0%} of the slice's radius, since the "

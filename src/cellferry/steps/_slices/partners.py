@@ -14,12 +14,11 @@ from ...ot._solve import pose, solve_problem
 from ...ot._sparse_cost import with_data
 from ...ot._threads import blocks, run_all
 from ...ot._types import Array, Device
-from .tissue import Tissue
+from .tissue import OVERLAPPING, Tissue
 
 _CANDIDATES = 16
 REACH = 3.0
 """In spot spacings: the distance that costs as much as a typical difference in expression between nearby spots."""
-_OVERLAPPING = 1.5  # a spot lies on the other slice if that is within this many spacings
 _NEGLIGIBLE = 1e-5
 
 
@@ -38,14 +37,14 @@ class Candidates:
         (forward, gaps), (backward, other_gaps) = _nearest(first, second, device), _nearest(second, first, device)
         support = (forward + backward.T).tocsr()
         support.sort_indices()
-        limit = max(_OVERLAPPING * spacing, gaps.min())
+        limit = max(OVERLAPPING * spacing, gaps.min())
         distances = with_data(support, squared_distances(support, first, second) / spacing**2)
         return cls(distances, (gaps <= limit, other_gaps <= limit))
 
     @property
     def touch(self) -> bool:
         """Whether the slices overlap at all. If not, their closest spots stand in for the overlap."""
-        return bool(self.distances.data.min() <= _OVERLAPPING**2)
+        return bool(self.distances.data.min() <= OVERLAPPING**2)
 
     def differences(self, first: Array, second: Array) -> Array:
         """The pairs' squared differences in some values, relative to their mean where the slices overlap."""

@@ -9,11 +9,12 @@ from ..._log import subject
 from ...ot._coupling import Convergence
 from ...ot._threads import run_all
 from ...ot._types import Array
+from .levels import Levels
 from .picture import Picture
 from .refine import Fit, Freedom, refined, standard_error, with_knots
 from .search import promising_poses
 from .tissue import Tissue
-from .transform import Transform, is_mirrored, moved, scale_of
+from .transform import Transform, affine, is_mirrored, moved, scale_of
 
 Kind = Literal["rigid", "affine", "nonrigid"]
 _SCALES = 1.25 ** np.arange(-3, 4)  # around the ratio of the slices' sizes
@@ -24,6 +25,8 @@ _LEVELS: tuple[int, ...] = 20, 40, 100  # pixels across the smaller slice; poses
 _SEARCHED = 0.55  # times as many pixels serve to find them
 _AS_GOOD, _RIVAL = 0.85, 0.9  # shares of the best score
 _DIFFERENT = 0.25  # poses put the tissue this share of its size apart
+_EXPLAINED, _SLIDE, _SLIDES = 0.3, 0.05, 5  # a share of the levels' difference, one of the size, and a count
+_SAME_MISFIT = 1.15
 _TOL = 0.01  # pixels
 _CLEAR, _FADED = 0.8, 0.75  # a correlation, and a share of that on the coarsest pixels
 # Unrelated slices can score up to the first or, with few spots, the second over the root of their number.
@@ -52,7 +55,7 @@ class Registration:
     weak: bool
     """Whether unrelated slices could fit as well."""
     ambiguous: bool
-    """Whether a quite different pose fits about as well."""
+    """Whether a quite different pose fits about as well, as on a symmetric tissue or a plain gradient."""
     mirror_fits_better: bool
     """Though it was not allowed."""
 
@@ -85,6 +88,8 @@ def register(first: Tissue, second: Tissue, patterns: Array, allowed: Allowed) -
     ambiguous = any(fit.score > _RIVAL * chosen.score for fit in rivals)
     linear: Freedom = "affine" if allowed.transform != "rigid" else "rigid" if units in known else "similar"
     fit = _sharpened(moving, fixed, chosen.transform, linear, levels, allowed.max_iter)
+    if slid := _along_gradients((first, second), patterns, (moving, fixed), fit, levels[0]):
+        fit, ambiguous = slid, True
     if allowed.transform == "nonrigid":
         bent = _sharpened(moving, fixed, with_knots(fit.transform, moving), "nonrigid", levels, allowed.max_iter)
         fit = replace(bent, error=fit.error)
@@ -96,6 +101,29 @@ def register(first: Tissue, second: Tissue, patterns: Array, allowed: Allowed) -
         ambiguous,
         bool(mirror_wins) and not allowed.allow_reflection,
     )
+
+
+def _along_gradients(
+    tissues: tuple[Tissue, Tissue], patterns: Array, pictures: tuple[Picture, Picture], start: Fit, across: int
+) -> Fit | None:
+    """On a plain gradient patterns fit at any shift, and the search takes the largest overlap. None if it is not one.
+
+    Otherwise the pose at which the slices' levels agree or, if they differ mostly by a batch effect, `start`.
+    """
+    fit, size = start, pictures[1].size
+    found = before = Levels.of(*tissues, patterns, fit.transform)
+    # Faint patterns fit about as badly anywhere, so there the levels must speak for themselves.
+    if np.linalg.norm(before.shift) < _SLIDE * size or (start.correlation < _CLEAR and before.explained < _CLEAR):
+        return None
+    for _ in range(_SLIDES):
+        shifted = Transform(affine(np.eye(2), target=found.shift) @ fit.transform.matrix)
+        fit = refined(*_at_level(*pictures, shifted, across), shifted, "rigid", _TOL, 3)
+        found = Levels.of(*tissues, patterns, fit.transform)
+        if found.misfit > _SAME_MISFIT * before.misfit:
+            return None
+    if np.linalg.norm(found.shift) > np.linalg.norm(before.shift) / 2:  # the patterns drew it back
+        return None
+    return replace(start, transform=fit.transform) if before.explained > _EXPLAINED else start
 
 
 def _chance(hands: list[list[tuple[str, Fit]]], n_spots: int) -> float:

@@ -13,6 +13,8 @@ from ...ot._types import Array
 
 _NEIGHBORS = 12
 FEWEST_SPOTS = _NEIGHBORS + 2
+OVERLAPPING = 1.5
+"""A spot lies on the other slice if that is within this many spacings."""
 _MOST_FEATURES, _PATTERNS = 50, 12
 _LIKE_GAIN = np.log(1.5)
 
@@ -24,6 +26,8 @@ class Tissue:
     points: Array
     features: Array
     """Centred."""
+    level: Array
+    """The mean that they lost."""
     surroundings: Array
     """The mean features of each spot's neighbours."""
     spacing: float
@@ -44,14 +48,15 @@ class Tissue:
         starts = np.arange(0, weights.size + 1, weights.shape[1])
         averaging = sparse.csr_matrix((weights.ravel(), neighbors.ravel(), starts), (len(sites), len(sites)))
         pooling = sparse.csr_matrix((1 / counts[site], (site, np.arange(len(site)))))
-        features = _centred(features)
+        features = _tamed(features)
+        features -= (level := features.mean(0))
         surroundings = (averaging @ (pooling @ features))[site]
         spacing = np.sqrt(np.pi * np.median((distances[:, 3:8] ** 2).mean(1)) / 6)
-        return cls(points, features, surroundings, float(spacing), _pitch(distances))
+        return cls(points, features, level, surroundings, float(spacing), _pitch(distances))
 
     def scaled(self, factors: Array) -> Self:
         """The same with each feature multiplied by its factor."""
-        return replace(self, features=self.features * factors, surroundings=self.surroundings * factors)
+        return replace(self, **{name: getattr(self, name) * factors for name in ("features", "level", "surroundings")})
 
 
 def unequal_gains(first: Tissue, second: Tissue, overlapping: tuple[Array, Array]) -> Array | None:
@@ -63,13 +68,13 @@ def unequal_gains(first: Tissue, second: Tissue, overlapping: tuple[Array, Array
     return gains if weights @ np.log(gains) ** 2 > _LIKE_GAIN**2 * weights.sum() else None
 
 
-def _centred(features: Array) -> Array:
+def _tamed(features: Array) -> Array:
     """A few extreme spots, such as specks of dye, are drawn in, or they would set every mean and spread."""
-    features = features - np.median(features, axis=0).astype(float)
+    features = features - (median := np.median(features, axis=0).astype(float))
     norms = np.linalg.norm(features, axis=1)
     if limit := 2 * np.quantile(norms, 0.99):
         features *= limit / np.maximum(norms, limit)[:, None]
-    return features - features.mean(0)
+    return features + median
 
 
 def strays(points: Array) -> Array:
