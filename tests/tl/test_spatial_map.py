@@ -13,6 +13,8 @@ from scipy.optimize import minimize
 from sklearn.neighbors import KNeighborsRegressor
 
 import cellferry as cf
+from cellferry.ot._costs import FactoredCost
+from cellferry.steps._mapping.partners import _cheapest
 from cellferry.steps._mapping.places import places
 
 
@@ -134,6 +136,29 @@ def test_a_corrected_embedding_keeps_a_batch_of_cells_from_being_absent():
     assert ((cells.obs["mapping_status"] == "absent") == (cells.obs["type"] == "t2")).mean() > 0.98
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_an_uncorrected_batch_of_cells_is_not_absent_but_its_absent_type_is(seed):
+    cells, tissue = islands((160, 160, 160), (70, 70, 0), seed=seed)
+    cells.X[::2] += np.random.default_rng(seed).normal(0, 0.5, 60).astype(np.float32)
+    cf.tl.spatial_map(cells, tissue)
+    assert ((cells.obs["mapping_status"] == "absent") == (cells.obs["type"] == "t2")).mean() > 0.97
+
+
+@pytest.mark.filterwarnings("ignore:The shared genes")
+@pytest.mark.parametrize("seed", range(2))
+def test_a_lone_rare_type_is_known_by_its_markers_in_another_assay(seed):
+    rng = np.random.default_rng(seed)
+    rates = rng.lognormal(0.5, 0.5, 30) * np.where(
+        np.arange(30) // 4 == np.arange(4)[:, None], 2, 0.1 + 0.9 * (np.arange(30) > 15)
+    )
+    kinds = np.repeat(np.arange(4), (40, 300, 100, 100))
+    cells = ad.AnnData(rng.poisson(rates[kinds]), {"type": pd.Categorical(kinds)})
+    counts = rng.poisson(rates[0] * rng.lognormal(0, 0.8, 30), (150, 30))
+    tissue = ad.AnnData(counts, obsm={"spatial": rng.random((150, 2))})
+    cf.tl.spatial_map(cells, tissue)
+    assert cf.tl.spot_proportions(cells, tissue, "type", deconvolve=False)["0"].mean() > 0.9
+
+
 def test_names_that_do_not_mean_the_same_genes_warn():
     cells, tissue, _ = gradients(shared=30)
     tissue.X = np.roll(tissue.X, 7, axis=1)
@@ -239,6 +264,18 @@ def test_points_outside_the_samples_are_mapped_as_well():
     assert cells.obsm["mapping_plan_entries"].nnz <= 20 * 6000
 
 
+def test_the_rough_search_finds_the_cheapest_partners_of_many_points():
+    rng = np.random.default_rng(0)
+    left, right = rng.normal(size=(2000, 4)) * [9, 1, 1, 0] + 3, rng.normal(size=(6000, 4)) * [0.1, 1, 1, 1] - 1
+    cost = FactoredCost(left, right, rng.normal(size=2000), (right**2).sum(1) + 2 * right @ left.mean(0), unit=2.0)
+    rewards = rng.normal(size=6000)
+    found, truth = (
+        _cheapest(cost, rewards, 8, "cpu")[::10],
+        np.argsort(cost.take(slice(0, None, 10)).to_dense() - rewards),
+    )
+    assert np.mean([np.isin(best[:8], own) for best, own in zip(truth, found, strict=True)]) > 0.95
+
+
 def test_imputation_is_the_plans_mean_in_any_blocks(monkeypatch):
     cells, tissue, _ = gradients(n=120, m=90)
     tissue.uns["spatial"] = {"library": {"scalefactors": {"spot_diameter_fullres": 1.0}}}
@@ -269,6 +306,18 @@ def test_held_out_genes_are_unseen():
     assert scores["Gene0"].abs().max() < 0.25
     assert "Gene1" not in scores
     assert scores.drop("Gene0").median() > 0.6
+
+
+def test_held_out_genes_of_a_sample_are_near_those_of_all_in_any_row_order(monkeypatch):
+    cells, tissue, _ = gradients(n=400, m=300)
+    whole = cf.metrics.held_out_genes(cells, tissue, n_folds=2)["pearson"]
+    for name, size in (("_MOST_CELLS", 250), ("_MOST_SPOTS", 200), ("_FEWEST_SPOTS", 5)):
+        monkeypatch.setattr(f"cellferry.steps._mapping.validation.{name}", size)
+    sampled = cf.metrics.held_out_genes(cells, tissue, n_folds=2)["pearson"]
+    assert 0 < np.abs(sampled - whole).max() < 0.04
+    np.testing.assert_allclose(
+        cf.metrics.held_out_genes(cells[::-1], tissue[::-1], n_folds=2)["pearson"], sampled, atol=1e-4
+    )
 
 
 def test_tuning_takes_the_best_setting():

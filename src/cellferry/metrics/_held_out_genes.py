@@ -24,7 +24,8 @@ def held_out_genes(
 ) -> pd.DataFrame:
     """Hide each fold of the shared genes in turn, map by the rest, and correlate the imputed genes with the measured.
 
-    Nearest-neighbour regression on the same folds is the baseline. Neither AnnData is changed.
+    Nearest-neighbour regression on the same folds is the baseline. Neither AnnData is changed. Larger inputs are scored
+    on a sample of 10,000 cells and 5,000 spots.
 
     Parameters
     ----------

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 from scipy.spatial import cKDTree
-from scipy.spatial.distance import cdist
 
 from ...ot import nearest_neighbors
 from ...ot._coupling import from_rows, safe_inverse
@@ -19,9 +18,6 @@ _RINGS = 6, 24  # neighbouring spots: the adjacent ones, and a wider patch
 _RIDGE = 0.01
 _FAR = 2.5  # in spacings of neighbours
 _WILD = 3  # in ranges of the widest feature
-_AGREEMENT_GENES = 10, 100
-_CROWD = 0.5  # the squared radius within which points crowd each other, as a share of the total variance
-_CROWD_SAMPLE = 300
 _CONSTANT = 1e-6  # a spread of this share of the values is rounding
 _SHRINK = 0.5  # what the context cannot predict is noise in part, and in part what this gene alone knows
 _QUIETEST, _LEAST_VARIANCE = 0.02, 0.05  # shares of a feature's variance
@@ -40,20 +36,6 @@ def tamed(values: Array) -> Array:
     low, high = np.quantile(values.astype(float), [0.01, 0.99], axis=0) if values.size else (0, 0)
     reach = _WILD * np.max(high - low) or np.inf
     return np.clip(values.astype(float), low - reach, high + reach)
-
-
-def agreement(cells: Any, spots: Any) -> float:
-    """How alike the genes' correlations with each other are on the two sides: near 0 if they are not the same genes.
-
-    It needs no plan, which with enough freedom fits anything. NaN where the genes are too few to tell.
-    """
-    own, other = tamed(dense(cells)), tamed(dense(spots))
-    genes = np.argsort(-own.var(0) * (other.var(0) > 0), kind="stable")[: _AGREEMENT_GENES[1]]
-    if len(genes) < _AGREEMENT_GENES[0]:
-        return np.nan
-    sides = [standard(side[:, genes]) for side in (own, other)]
-    first, second = standard(np.column_stack([(side.T @ side)[np.triu_indices(len(genes), 1)] for side in sides])).T
-    return float(np.mean(first * second))
 
 
 def _reader(values: Any) -> Blocks:
@@ -91,12 +73,12 @@ class Denoised:
         return replace(self, values=self.values[rows])
 
     @classmethod
-    def of_spots(cls, values: Array, coordinates: Array) -> Self:
-        """The context is the means of the spots around."""
+    def of_spots(cls, values: Array, coordinates: Array, rows: Array) -> Self:
+        """Some spots, whose context is the means of all those around."""
         m = len(values)
-        near = cKDTree(coordinates).query(coordinates, np.arange(2, min(_RINGS[-1] + 1, m) + 1))[1]
+        near = cKDTree(coordinates).query(coordinates[rows], np.arange(2, min(_RINGS[-1] + 1, m) + 1))[1]
         rings = [from_rows(near[:, :k], np.ones(near[:, :k].shape), m) for k in _RINGS]
-        return cls.of(values, np.hstack([ring @ values for ring in rings]))
+        return cls.of(values[rows], np.hstack([ring @ values for ring in rings]))
 
 
 @dataclass(frozen=True)
@@ -112,11 +94,6 @@ class Comparison:
     def as_given(cls, cells: Denoised, spots: Denoised) -> Self:
         """For a tissue in the cells' own units."""
         return cls(cells, spots, 1.0 * (spots.values.var(0) > 0), np.zeros(len(cells.noise)))
-
-    def guesses(self) -> list[Self]:
-        """For another assay: one if the two sides have like shares of the types, and one if they do not."""
-        sides = self.cells.values, self.spots.values
-        return [self.calibrated(*(np.ones(len(side)) for side in sides)), self.calibrated(*map(_evening, sides))]
 
     def calibrated(self, cell_masses: Array, spot_masses: Array) -> Self:
         """With equal means and spreads under these masses, so that types which one side lacks do not count."""
@@ -144,19 +121,13 @@ class Comparison:
         return float(sum(np.minimum(across / spacing, _FAR).mean() for spacing in spacings))
 
 
-def _evening(values: Array) -> Array:
-    """Weights under which every kind counts alike, however common it is."""
-    points = standard(values)
-    distances = cdist(points, points[:: 1 + len(points) // _CROWD_SAMPLE], "sqeuclidean")
-    crowds = np.exp(-distances / (_CROWD * points.shape[1])).mean(1)
-    return 1 / np.maximum(crowds, 0.1 * crowds.mean())
-
-
 def standard(values: Array) -> Array:
     """Columns of mean 0 and spread 1, or of zeros."""
-    centred = values - values.mean(0)
-    spreads = centred.std(0)
-    return centred * safe_inverse(spreads * (spreads > _CONSTANT * np.abs(values).max(0)))
+    mean = values.mean(0)
+    centred = values - mean
+    spreads = np.sqrt(np.einsum("ij,ij->j", centred, centred) / len(values))
+    centred *= safe_inverse(spreads * (spreads > _CONSTANT * np.abs(mean)))
+    return centred
 
 
 def _moments(values: Array, masses: Array) -> tuple[Array, Array]:

@@ -4,21 +4,24 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from ..._settings import settings
 from ..._workers import solve_each
 from ...ot import Convergence, SparseCoupling, landmark_mds, nearest_neighbors, neighbor_graph
 from ...ot._checks import require_count, require_positive
 from ...ot._geodesic import N_NEIGHBORS
+from ...ot._reordered import inverse
 from ...ot._solve import Rho, as_rhos
 from ...ot._threads import serial_blas
 from ...ot._types import Array, Device, Seed
 from .._batches import canonical_order
-from .features import Denoised, agreement, as_features, tamed
+from .._representation import dense
+from .features import Denoised, as_features, tamed
 from .layout import Layout
-from .partners import SectionPlan, extend, pooling_of
+from .partners import SectionPlan, extend
 from .places import without_strays
+from .presence import Kinds
+from .profiles import Profiles, agreement
 from .section import Section, best_fit
 
 _SAMPLE = 1500
@@ -34,6 +37,8 @@ class Tissue(NamedTuple):
     coordinates: Array
     sections: list[Array]
     density: Array | None = None
+    wanted: Array | None = None
+    """A mask of the spots to map onto, if not all. The others only help to denoise them."""
 
 
 class SectionMap(NamedTuple):
@@ -54,10 +59,9 @@ class _Job(NamedTuple):
     section: Section
     spots: Array
     sampled: tuple[Array, Array]
-    sampled_states: Array
-    pooling: sparse.csr_matrix
+    sampled_genes: tuple[Array, Array]
+    kinds: Kinds
     n_partners: int
-    agreement: float
 
 
 @dataclass(frozen=True)
@@ -105,20 +109,22 @@ class Mapper:
             order = canonical_order(np.hstack([own, context]))
             cells, states = cells.take(order), states[order]
             rows = np.sort(rng.permutation(len(order))[:_SAMPLE])
-            geodesics, pooling = _geodesics(states, rows, self.device), pooling_of(states, self.device)
+            geodesics, kinds = _geodesics(states, rows, self.device), Kinds.of(states, self.device)
             alpha = 1 / (1 + n_features) if self.alpha is None else self.alpha
             rho = self._rho(alpha, tissue.density is not None)
             options, jobs, seed = (alpha, self.epsilon, rho, self.device), [], rng.integers(2**32)
             density = np.ones(len(other)) if tissue.density is None else tissue.density
             for spots in tissue.sections:
                 spots = spots[np.lexsort((*other[spots, :3].T, *tissue.coordinates[spots].T))]
+                kept = np.arange(len(spots)) if tissue.wanted is None else np.flatnonzero(tissue.wanted[spots])
                 xy = without_strays(tissue.coordinates[spots])
-                section = Section(cells, Denoised.of_spots(other[spots], xy), geodesics, xy, density[spots], *options)
+                denoised, spots = Denoised.of_spots(other[spots], xy, kept), spots[kept]
+                section = Section(cells, denoised, geodesics, xy[kept], density[spots], *options)
                 columns = np.sort(np.random.default_rng(seed).permutation(np.flatnonzero(density[spots]))[:_SAMPLE])
-                alike = agreement(shared[0][order[rows]], shared[1][spots[columns]])
-                jobs.append(_Job(section, spots, (rows, columns), states[rows], pooling, self.n_partners, alike))
+                genes = dense(shared[0][order[rows]]), dense(shared[1][spots[columns]])
+                jobs.append(_Job(section, spots, (rows, columns), genes, kinds, self.n_partners))
             maps = solve_each(_map_section, jobs, "Sections")
-        return [_reordered(one, np.argsort(order)) for one in maps]
+        return [_reordered(one, inverse(order)) for one in maps]
 
     def _rho(self, alpha: float, has_density: bool) -> Rho:
         """It rises with alpha, since a shape can only be matched whole."""
@@ -130,13 +136,14 @@ class Mapper:
 
 def _map_section(job: _Job) -> SectionMap:
     with serial_blas():
-        sample = job.section.take(*job.sampled)
-        fit, gap = best_fit(sample)
+        sample, states = job.section.take(*job.sampled), job.kinds.points[job.sampled[0]]
+        fit, gap = best_fit(sample, Profiles.of(*job.sampled_genes, states))
+        alike = agreement(*job.sampled_genes)
         layout = Layout()
         if sample.alpha >= _DE_NOVO:
-            layout = Layout.of(job.sampled_states, fit.plan.barycenters(sample.coordinates))
-        plan = extend(job.section, fit, job.sampled, job.pooling, job.n_partners)
-    return SectionMap(job.spots, plan, sample.alpha, fit.epsilon, fit.loss, job.agreement, gap, layout, fit.convergence)
+            layout = Layout.of(states, fit.plan.barycenters(sample.coordinates))
+        plan = extend(job.section, fit, job.sampled, job.kinds, job.n_partners)
+    return SectionMap(job.spots, plan, sample.alpha, fit.epsilon, fit.loss, alike, gap, layout, fit.convergence)
 
 
 def _reordered(found: SectionMap, rows: Array) -> SectionMap:

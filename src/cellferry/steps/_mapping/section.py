@@ -17,6 +17,7 @@ from ...ot._sinkhorn import sinkhorn
 from ...ot._solve import Rho, as_rhos
 from ...ot._types import Array, Device
 from .features import Comparison, Denoised
+from .profiles import Profiles
 
 _HOTTEST, _WARM, _COOLING, _SHARPEST = 0.2, 0.05, 0.6, 0.003
 _BLUR_PER_MISFIT, _BLUR_PER_DISTORTION = 0.27, 0.15
@@ -24,7 +25,7 @@ _ROUGH = 0.02, 30
 _SETTLED, _MOST_ROUNDS = 0.01, 60
 _STABLE_RHO = 0.1
 _MIXED, _CLEARLY, _FEWEST_TO_JUDGE = 2.2, 0.97, 5
-_USUAL_SHIFT = 0.5  # in radii of the cells: assays differ by up to this much
+_USUAL_MISMATCH = 0.5  # between assays
 _SEARCH_FROM = 0.1  # the alpha from which the shapes can hold a plan in a wrong orientation
 _ELSEWHERE = 0.3  # the mean move, in radii of the section, that makes a plan another one
 OPEN_BELOW = 0.1
@@ -75,14 +76,16 @@ class Fit(NamedTuple):
     comparison: Comparison
     focus: float
     epsilon: float
+    misfit: float
+    """The mean cost of the genes, before its weight."""
     loss: float
     """The genes' misfit plus the distortion, as a share of those of the independent plan."""
     convergence: Convergence
 
 
-def best_fit(sample: Section) -> tuple[Fit, float]:
+def best_fit(sample: Section, profiles: Profiles) -> tuple[Fit, float]:
     """The best plan, and by what share the best one in another orientation is worse: inf if none was found."""
-    fits = [_in_best_units(sample)]
+    fits = [_in_best_units(sample, profiles)]
     if sample.alpha >= _SEARCH_FROM:
         fits += [_settle(sample, fits[0].comparison, fits[0].focus, start) for start in _orientations(sample)]
     best, *others = sorted(fits, key=lambda fit: fit.loss)
@@ -92,39 +95,28 @@ def best_fit(sample: Section) -> tuple[Fit, float]:
     return best, next((fit.loss / max(best.loss, 1e-12) - 1 for fit in rivals), np.inf)
 
 
-def _in_best_units(sample: Section) -> Fit:
+def _in_best_units(sample: Section, profiles: Profiles) -> Fit:
     """Of several ways to find the tissue's units, the first that no later one clearly beats."""
     given = Comparison.as_given(sample.cells, sample.spots)
     if not len(given.gains):
         return _settle(sample, given, 0)
     # Masses that gather on the best fits, as under a low rho, would draw the units after them until the plan collapsed.
     focus = min(sum(as_rhos(sample.rho)) / (2 * _STABLE_RHO), 1)
-    plain, evened = given.guesses()
-    best = _settle(sample, plain, focus)
-    remoteness, shift = best.comparison.remoteness(sample.device), _shift(best)
-    if len(given.gains) < _FEWEST_TO_JUDGE or (remoteness < _MIXED and shift < _USUAL_SHIFT):
+    even = np.ones(len(sample.geodesics)), np.ones(len(sample.density))
+    best = _settle(sample, given.calibrated(*even), focus)
+    remoteness, mismatch = best.comparison.remoteness(sample.device), profiles.mismatch(*best.plan.marginals)
+    if len(given.gains) < _FEWEST_TO_JUDGE or (remoteness < _MIXED and mismatch < _USUAL_MISMATCH):
         return best
     # Units that are free to move can fit a tissue of one or two types to the wrong ones as closely as to the right
-    # ones. So the given units compete, and a fit pays for how far it moves them.
-    rivals = [_settle(sample, evened, focus), kept := _settle(sample, given, 0)]
-    if shift >= _USUAL_SHIFT:
-        rivals.append(_settle(sample, given, focus, kept.plan))
-    price = remoteness * (_USUAL_SHIFT + shift)
+    # ones. So fixed units compete, and a fit pays for the efficiencies that it needs.
+    guessed = given.calibrated(profiles.composition(), even[1])
+    rivals = [_settle(sample, *start) for start in ((guessed, focus), (given, 0), (guessed, 0))]
+    price = remoteness * (1 + mismatch)
     for fit in rivals:
-        other = fit.comparison.remoteness(sample.device) * (_USUAL_SHIFT + _shift(fit))
+        other = fit.comparison.remoteness(sample.device) * (1 + profiles.mismatch(*fit.plan.marginals))
         if other < _CLEARLY * price and fit.convergence.converged:
             best, price = fit, other
     return best
-
-
-def _shift(fit: Fit) -> float:
-    """How far the spots' mean, in the given units, is from that of their cells, in radii of the cells.
-
-    Beyond one radius the given units say nothing, as when the tissue was scaled.
-    """
-    sides = fit.comparison.cells.values, fit.comparison.spots.values
-    own, other = (np.average(side, 0, masses) for side, masses in zip(sides, fit.plan.marginals, strict=True))
-    return min(float(np.linalg.norm(own - other) / np.sqrt(sides[0].var(0).sum())), 1)
 
 
 def _settle(section: Section, comparison: Comparison, focus: float, start: Coupling | None = None) -> Fit:
@@ -146,7 +138,7 @@ def _settle(section: Section, comparison: Comparison, focus: float, start: Coupl
         trace.append(max(problem.change(before, after), abs(wanted / epsilon - 1) / 2))
         if trace[-1] <= _SETTLED or len(trace) == _MOST_ROUNDS:
             report = Convergence(trace[-1] <= _SETTLED, len(trace), trace[-1], _SETTLED, tuple(trace))
-            return Fit(plan, comparison, focus, section.epsilon or epsilon, misfit + distortion, report)
+            return Fit(plan, comparison, focus, section.epsilon or epsilon, after.linear, misfit + distortion, report)
         if focus:
             comparison = comparison.calibrated(after.rows**focus, after.columns**focus)
         epsilon = max(wanted, _COOLING * epsilon)
