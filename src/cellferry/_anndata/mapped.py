@@ -12,7 +12,8 @@ from ..ot._coupling import safe_inverse
 from ..ot._sparse_cost import with_data
 from ..ot._types import Array
 from .cells import Cells, Design, lookup
-from .panel import Panel, paired_among, whole_expression
+from .gene_names import paired_among
+from .panel import Panel, whole_expression
 from .plans import StoredPlans
 from .results import Slots
 

@@ -1,6 +1,5 @@
 """Reads slices of tissue in their order, and an alignment of them that was stored."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
@@ -14,8 +13,9 @@ from ..steps._slices.transform import Transform
 from .cells import Cells, Data, Design, listed
 from .coordinates import read_coordinates
 from .expression import shared_genes
-from .panel import _ENSEMBL, FEWEST_FOR_TOTALS
-from .plans import known_as
+from .gene_names import require_like_names
+from .panel import FEWEST_FOR_TOTALS
+from .plans import StoredPlans, known_as
 from .results import Slots
 from .space import Representation
 
@@ -82,21 +82,10 @@ def suited(reader: Representation, cells: Cells) -> Representation:
     """How to read these slices' genes, once their names are known to be comparable."""
     if reader.use_rep in (None, "X"):
         n_shared = len(shared_genes(cells.parts))
-        _require_like_names([part.var_names.astype(str) for part in cells.parts], n_shared)
+        require_like_names([part.var_names.astype(str) for part in cells.parts], n_shared)
         if n_shared < FEWEST_FOR_TOTALS and reader.n_pcs is None:
             return Representation("X", reader.layer, reader.mask_var)
     return reader
-
-
-def _require_like_names(names: list[pd.Index], n_shared: int) -> None:
-    """A few names agree even between two conventions, and would pass for all that the slices share."""
-    if n_shared > min(map(len, names)) / 2:
-        return
-    examples = "; ".join(listed(own[:3]) for own in names[:4])
-    if len(set.intersection(*(set(own.str.lower()) for own in names))) > 2 * n_shared:
-        raise ValueError(f"The slices' gene names differ in case: {examples}. Write var_names the same way in all.")
-    if len({np.mean(own.str.match(_ENSEMBL)) > 0.5 for own in names}) > 1:
-        raise ValueError(f"Only some slices name genes by Ensembl ID: {examples}. Use one kind of identifier.")
 
 
 def transforms_to_uns(names: list[str], parents: list[int], links: list[Transform]) -> dict[str, Any]:
@@ -137,24 +126,15 @@ def place_of(label: Any, names: list[str], role: str) -> int:
     return names.index(name)
 
 
-@dataclass(frozen=True)
-class StoredSlices:
+class StoredSlices(StoredPlans):
     """An alignment, in the objects that hold it or any part of them."""
-
-    cells: Cells
-    slots: Slots
-    record: dict[str, Any]
 
     @classmethod
     def of(cls, data: Data, key: str) -> Self:
-        """Check that all objects hold the same alignment."""
-        cells, slots = Cells.of(data), Slots.of(key)
-        records = [slots.record(part) for part in cells.parts]
-        if any(record.get("tool") != TOOL for record in records):
-            raise KeyError(f"The result {slots.name!r} is not an alignment of slices. Run tl.align_slices.")
-        if len({record["fingerprint"] for record in records}) > 1:
-            raise ValueError(f"These objects hold different alignments under {slots.name!r}. Align them in one call.")
-        return cls(cells, slots, records[0])
+        """Check that the result is one."""
+        if (stored := super().of(data, key)).record["tool"] != TOOL:
+            raise KeyError(f"The result {stored.slots.name!r} is not an alignment of slices. Run tl.align_slices.")
+        return stored
 
     @property
     def names(self) -> list[str]:

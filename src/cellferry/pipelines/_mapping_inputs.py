@@ -11,7 +11,8 @@ from anndata import AnnData
 from .._anndata.cells import Cells, Design, listed, lookup
 from .._anndata.coordinates import read_coordinates
 from .._anndata.expression import Expression
-from .._anndata.panel import Panel, paired_among, paired_genes, whole_expression
+from .._anndata.gene_names import paired_among, paired_genes
+from .._anndata.panel import Panel, whole_expression
 from .._anndata.space import _VARIABLE_GENES, N_PCS, Representation
 from ..ot._checks import as_weights, require_count
 from ..ot._types import Array

@@ -10,8 +10,9 @@ from anndata import AnnData
 
 from .._anndata.cells import as_keys, batch_name, listed
 from .._anndata.coordinates import read_coordinates
+from .._anndata.gene_names import find_genes, paired_genes
 from .._anndata.mapped import KEY, Mapped
-from .._anndata.panel import find_genes, paired_genes, stacked, whole_expression
+from .._anndata.panel import stacked, whole_expression
 from ..ot._types import Array
 from ..steps._representation import dense
 from ..tl import impute_genes, spot_proportions

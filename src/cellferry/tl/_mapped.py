@@ -11,17 +11,17 @@ from scipy import sparse
 
 from .._anndata.cells import as_keys
 from .._anndata.coordinates import read_coordinates
-from .._anndata.expression import Expression
+from .._anndata.gene_names import find_genes
 from .._anndata.mapped import KEY, Mapped
-from .._anndata.panel import FEWEST_FOR_TOTALS, find_genes, stacked, unlogged, whole_expression
+from .._anndata.panel import FEWEST_FOR_TOTALS, stacked, unlogged, whole_expression
 from .._log import info, progress
 from .._settings import settings
 from ..ot import SparseCoupling
 from ..ot._checks import require_choice
-from ..ot._threads import blocks, run_all
-from ..ot._types import Array
+from ..ot._threads import blocks
 from ..steps._label_transfer import through_coupling
 from ..steps._mapping.deconvolution import deconvolved
+from ..steps._mapping.imputation import Averager
 from ..steps._representation import dense
 from ._labels import _known_labels, transfer_labels
 
@@ -57,13 +57,17 @@ def impute_genes(
     names = [str(gene) for gene in as_keys(genes)]
     columns = np.arange(cells.n_vars) if genes is None else find_genes(cells, names, "cells")
     settings.require_memory(4.0 * tissue.n_obs * len(columns), "The imputed expression", "Name fewer genes")
-    expression = whole_expression(cells, mapped.layer("cells") if layer is None else layer).select(columns)
+    expression = whole_expression(cells, mapped.layer("cells") if layer is None else layer)
     spatial_key, var = mapped.record["params"]["spatial_key"], _frame(cells.var).iloc[columns]
+    coordinates, imputed = read_coordinates(tissue, spatial_key), np.empty((tissue.n_obs, len(columns)), np.float32)
+    averager = Averager(mapped.shares("tissue", np.float32), coordinates)
+    for some in progress(blocks(len(columns), _BLOCK_VALUES // cells.n_obs), "Imputing"):
+        averager.fill(imputed, some.start, dense(stacked(expression.select(columns[some]))))
     return AnnData(
-        _means(mapped.shares("tissue", np.float32), expression),
+        imputed,
         obs=_frame(tissue.obs),
         var=var if genes is None else var.set_axis(names),
-        obsm={spatial_key: read_coordinates(tissue, spatial_key)},
+        obsm={spatial_key: coordinates},
         uns={
             name: deepcopy(value) for name, value in tissue.uns.items() if name == "spatial" or name.endswith("_colors")
         },
@@ -155,21 +159,3 @@ def map_labels(
 
 def _frame(table: pd.DataFrame) -> pd.DataFrame:
     return table.to_memory() if hasattr(table, "to_memory") else table.copy()  # a lazy AnnData has no DataFrames
-
-
-def _means(shares: sparse.csr_matrix, expression: Expression) -> Array:
-    """shares @ expression, with only a block of the cells' genes dense at a time."""
-    (m, n), count = shares.shape, len(expression.genes)
-    out, parts = np.empty((m, count), np.float32), [(rows, shares[rows]) for rows in blocks(m, 512)]
-
-    def fill(columns: slice) -> None:
-        values = np.ascontiguousarray(dense(stacked(expression.select(np.arange(count)[columns]))))
-
-        def multiply(part: tuple[slice, sparse.csr_matrix]) -> None:
-            out[part[0], columns] = part[1] @ values
-
-        run_all(multiply, parts)
-
-    for columns in progress(blocks(count, _BLOCK_VALUES // n), "Imputing"):
-        fill(columns)
-    return out
