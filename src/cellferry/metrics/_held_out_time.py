@@ -8,12 +8,13 @@ import pandas as pd
 from anndata import AnnData
 
 from .._anndata.course import one_adata
+from .._anndata.spans import Span
 from .._anndata.times import Times
 from .._log import warn
 from ..ot._checks import require_count
 from ..ot._rows import draw_pairs
 from ..ot._types import Seed
-from ..pipelines._temporal import Span, TemporalCoupling
+from ..pipelines._temporal import TemporalCoupling
 from ._sampling import shuffled
 from ._two_sample import energy_distances
 

@@ -5,9 +5,11 @@ from typing import Any
 from anndata import AnnData
 
 from .._anndata.cells import copy_of
+from .._anndata.priors import Forbidden
+from .._anndata.spans import Pairs
 from ..ot._solve import Rho
 from ..ot._types import Array, Device
-from ..pipelines._temporal import Forbidden, Pairs, TemporalCoupling
+from ..pipelines._temporal import TemporalCoupling
 from ..steps._temporal import Scale
 
 
