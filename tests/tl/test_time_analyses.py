@@ -7,7 +7,6 @@ from scipy import sparse, stats
 from time_courses import at, by_rows, course, unit
 
 import cellferry as cf
-from cellferry.ot._adjusted import reweighted
 from cellferry.ot._rows import draw_pairs, row_entropies
 
 
@@ -101,14 +100,32 @@ def test_flows_cover_all_times_with_binomial_intervals(adata):
     assert row["high"] - row["low"] == pytest.approx(2 * 1.96 * np.sqrt(0.7 * 0.3 / 200), rel=0.15)
 
 
-def test_a_weight_counts_as_copies_of_a_point():
-    rng = np.random.default_rng(0)
-    x, y, i, j = rng.normal(size=(4, 2)), rng.normal(size=(3, 2)), [0, 0, 0, 1, 2, 3], [0, 1, 2, 2]
-    plan = cf.ot.solve(x, y, rho=0.5)
-    ratio = cf.ot.PointCloud(x, y).to_dense().mean() / cf.ot.PointCloud(x[i], y[j]).to_dense().mean()
-    copies = cf.ot.solve(x[i], y[j], epsilon=0.05 * ratio, rho=0.5 * ratio).to_dense()
-    expected = np.eye(4)[i].T @ copies @ np.eye(3)[j]
-    np.testing.assert_allclose(unit(reweighted(plan, np.bincount(i), np.bincount(j))), unit(expected), atol=2e-3)
+@pytest.mark.parametrize("rho", [0.5, None])
+def test_errors_are_those_of_solving_again_with_each_replicate_a_little_heavier(rho):
+    adata = course(centres={"P": (0, 0, 0), "A": (1, 1, 0), "B": (1, -1, 0), "Q": (0, 0, 1)})
+    adata.obs["mouse"] = np.digitize(adata.X[:, 1] + np.sin(np.arange(adata.n_obs)), [-0.5, 0.5])
+    cf.tl.temporal_coupling(adata, "day", epsilon=0.1, rho=rho, floor=0, emphasis=0, use_rep="X_pca", tol=1e-4)
+    days = [at(adata, day) for day in range(3)]
+
+    def table(weights):
+        own = [weights[cells.obs["mouse"]] for cells in days]
+        masses = members(adata, 0).to_numpy().T * own[0]
+        for x, y, a, b in zip(days, days[1:], own, own[1:], strict=False):
+            cost = ((x.X[:, None] - y.X) ** 2).sum(2, dtype=float)
+            epsilon = 0.1 * (x.X.var(0).sum() + y.X.var(0).sum())
+            damping = 1 if rho is None else 1 / (1 + epsilon / (rho * cost.mean()))
+            kernel, v = np.exp(-cost / epsilon), unit(b)
+            for _ in range(300):
+                u = unit(a) / (kernel @ v) ** damping
+                v = unit(b) / (u @ kernel) ** damping
+            masses = masses @ ((u / a)[:, None] * kernel * v)
+        return by_rows(masses @ members(adata, 2).to_numpy())
+
+    slopes = [(table(1 + 1e-4 * heavier) - table(np.ones(3))) / 1e-4 for heavier in np.eye(3)]
+    flows = cf.tl.transition_flows(adata, "type", 0, 2, sample_key="mouse")
+    np.testing.assert_allclose(flows["share"], table(np.ones(3)).ravel(), atol=1e-3)
+    errors = np.sqrt(np.square(slopes).sum(0) * 3 / 2).ravel()
+    np.testing.assert_allclose(flows["high"], np.minimum(flows["share"] + stats.t.ppf(0.975, 2) * errors, 1), rtol=0.02)
 
 
 def replicates(shift, seed):
@@ -122,16 +139,14 @@ def replicates(shift, seed):
 
 
 def test_replicate_intervals_cover_and_comparisons_hold_their_level():
-    def pval(adata, **options):
-        table = cf.tl.compare_transitions(adata, "type", conditions=("wt", "mutant"), sample_key="mouse", **options)
+    def pval(adata):
+        table = cf.tl.compare_transitions(adata, "type", conditions=("wt", "mutant"), sample_key="mouse")
         return table["pval"][0]
 
     null = [replicates(0, seed) for seed in range(24)]
-    flows = [
-        cf.tl.transition_flows(adata, "type", sample_key="mouse", condition="wt", n_boot=20).iloc[0] for adata in null
-    ]
+    flows = [cf.tl.transition_flows(adata, "type", sample_key="mouse", condition="wt").iloc[0] for adata in null]
     assert np.mean([row["low"] < 0.5 < row["high"] for row in flows]) >= 0.85
-    pvals = np.array([pval(adata, n_boot=20) for adata in null])
+    pvals = np.array([pval(adata) for adata in null])
     assert (pvals < 0.05).mean() <= 0.14
     assert 0.3 < np.median(pvals) < 0.7
     assert np.median([pval(replicates(0.2, seed)) for seed in range(7)]) < 0.02

@@ -10,7 +10,7 @@ import pandas as pd
 from anndata import AnnData
 
 from ..ot._types import Array
-from ..steps._resampling import indicator
+from ..steps._tables import indicator
 from .cells import Cells, _series, listed, lookup
 from .groups import Groups
 from .plans import Plan, StoredPlans, known_as

@@ -6,17 +6,14 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy import sparse
 
 from .. import get
 from .._anndata.groups import Groups, Normalize, normalized
 from .._log import warn
 from ..ot import Coupling, SparseCoupling
-from ..ot._threads import blocks
 from ..ot._types import Array
+from ..steps._tables import summed
 from ._stored import Stored
-
-_BLOCK_VALUES = 2**24
 
 
 def coupling_table(
@@ -80,9 +77,7 @@ class GroupMasses:
             titles = [getattr(side, "name", None) or "labels" for side in sides]
         else:
             raise TypeError(f"Expected an AnnData or a Coupling, but got {type(data).__name__}.")
-        senders, receivers = _indicator(rows).T, _indicator(columns)
-        parts = blocks(len(columns.names), _BLOCK_VALUES // max(coupling.shape))
-        masses = np.hstack([senders @ coupling.pull(receivers[:, part]) for part in parts])
+        masses = summed(coupling, rows.codes, columns.codes)
         index = pd.Index(rows.names, name=f"source: {titles[0]}")
         return cls(pd.DataFrame(masses, index, pd.Index(columns.names, name=f"target: {titles[1]}")), rows.sizes)
 
@@ -95,8 +90,3 @@ def _pooled(stored: Stored, rows: Array, columns: Array) -> Coupling:
     if (kept := stored.slots.record(stored.adata).get("coupling_mass_kept", 1)) < 0.999:
         warn(f"The stored copy of this coupling holds as little as {kept:.0%} of its mass. Name a source and a target.")
     return SparseCoupling(stored.graph()[rows][:, columns].astype(float) / np.count_nonzero(rows))
-
-
-def _indicator(groups: Groups) -> sparse.csc_matrix:
-    n = len(groups.codes)
-    return sparse.csc_matrix((np.ones(n), (np.arange(n), groups.codes)), (n, len(groups.names)))

@@ -11,10 +11,10 @@ from anndata import AnnData
 
 from .._anndata.course import TEMPORAL, Course, labels_of
 from .._anndata.groups import Groups
+from .._anndata.transitions import Normalize, Transitions
 from ..ot import SparseCoupling
 from ..ot._types import Array
-from ..steps._resampling import shares
-from ..tl._transitions import Normalize, Transitions
+from ..steps._tables import shares
 from ._colors import Categories, _palette
 from ._coupling import coupling
 from ._figure import LITERAL, finish, panels, shortened, widen_for_keys
@@ -64,13 +64,13 @@ def sankey(
     if len(shown) < 2:
         raise ValueError(f"A Sankey diagram needs at least two times, not {times!r}.")
     colors = label_colors(adata, label_key).only(np.isin(codes, shown))
-    heights = [shares(np.bincount(labels.codes[codes == time], minlength=count), (0,)) for time in shown]
+    heights = [shares(np.bincount(labels.codes[codes == time], minlength=count), 0) for time in shown]
     tops = [_stacked(own) for own in heights]
     ribbons, fills = [], []
     for place, span in enumerate(pairwise(shown)):
         table = Transitions.of(course, span, label_key, None).totals()
         masses = table.reindex(index=labels.categories, columns=labels.categories, fill_value=0).to_numpy()
-        forward, backward = shares(masses, (1,)), shares(masses, (0,))
+        forward, backward = shares(masses, 1), shares(masses, 0)
         left, right = forward * heights[place][:, None], backward * heights[place + 1]
         starts, ends = tops[place][:, None] + left.cumsum(1) - left, tops[place + 1] + right.cumsum(0) - right
         for i, j in np.argwhere((np.maximum(forward, backward) >= threshold) & (masses > 0)):

@@ -14,8 +14,8 @@ from .._anndata.expression import Expression, unique_genes
 from ..ot._coupling import safe_inverse
 from ..ot._types import Array
 from ..steps._representation import dense
+from ..steps._significance import adjusted
 from ._trajectories import masses_of, trajectory_weights
-from ._transitions import adjusted
 
 Genes = str | Sequence[str] | None
 _NOISE_DRAWS = 32
