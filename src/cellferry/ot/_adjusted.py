@@ -5,28 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from ._costs import Cost, FactoredCost
-from ._coupling import Coupling, SparseCoupling, safe_inverse
+from ._coupling import safe_inverse
 from ._entropic import EntropicCoupling
-from ._reordered import Reordered, inverse
-from ._solve import TOL, solve_entropic
+from ._solve import solve_entropic
 from ._tiled_cost import TiledCost
 from ._types import Array
 
 _FLOOR_ROUNDS = 20
 # The other side gives way to a starved cluster only in part, so a lift aims above the floor.
 _HEADROOM = 1.5
-
-
-def reweighted(coupling: Coupling, rows: Array, columns: Array) -> Coupling:
-    """The plan, up to a factor, had each point counted this many times. One that is not entropic is only scaled."""
-    if isinstance(coupling, Reordered):
-        solved = reweighted(coupling.plan, rows[inverse(coupling.rows)], columns[inverse(coupling.columns)])
-        return Reordered(solved, coupling.rows, coupling.columns)
-    if not isinstance(coupling, EntropicCoupling):
-        return SparseCoupling(coupling.to_sparse().multiply(rows[:, None]).multiply(columns))
-    problem = coupling.problem
-    a, b = (old * new * (old.sum() / (old @ new)) for old, new in ((problem.a, rows), (problem.b, columns)))
-    return solve_entropic(replace(problem, a=a, b=b), TOL, None, coupling.potentials[1])
 
 
 def floored(plan: EntropicCoupling, floors: tuple[float, float], tol: float, max_iter: int | None) -> EntropicCoupling:
