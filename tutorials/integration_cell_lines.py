@@ -66,5 +66,5 @@ plt.show()
 
 # %% [markdown]
 # **Jurkat and 293T are distinct cells, and each pure culture is one of the mixture's two populations.** The default
-# finds that with no label in the correction, and leaves a few Jurkat cells as unknown. The textbook method turns about
-# half of each pure culture into the other line.
+# finds that with no label in the correction. The textbook method turns about half of each pure culture into the
+# other line.

@@ -43,6 +43,19 @@ def test_a_type_that_is_merely_rare_among_the_labelled_is_not_unknown(sizes):
     assert (adata.obs["transferred"].astype(str) == adata.obs["type"].astype(str)).mean() > 0.97
 
 
+def test_the_fringe_of_a_type_that_varies_more_in_the_query_is_not_unknown():
+    rng = np.random.default_rng(0)
+    known, query = rng.normal(size=(2, 2000, 10))
+    query[:, 0] += rng.exponential(2, 2000) - 1
+    query[:100, 1] += 12
+    obs = pd.DataFrame({"known": ["T"] * 2000 + [None] * 2000}, np.arange(4000).astype(str))
+    adata = ad.AnnData(obs=obs, obsm={"X_transport": np.vstack([known, query])})
+    cf.tl.transfer_labels(adata, "known")
+    unknown = (adata.obs["transferred"] == "unknown").to_numpy()[2000:]
+    assert unknown[:100].all()
+    assert unknown[100:].mean() < 0.03  # a tenth lie over 3.5 standard deviations out
+
+
 def test_real_cells_between_two_objects():
     adata = cf.datasets.kang()
     control, is_b = adata.obs["condition"] == "control", adata.obs["cell_type"].str.startswith("B")
