@@ -15,13 +15,15 @@ def first_layout(points: Array, n_components: int, rng: np.random.Generator) -> 
     return (flat + rng.normal(0, 1e-3, flat.shape)).astype(np.float32)
 
 
-def umap_layout(graph: sparse.csr_matrix, start: Array, min_dist: float, rng: np.random.Generator) -> Array:
+def umap_layout(
+    graph: sparse.csr_matrix, start: Array, min_dist: float, rng: np.random.Generator, most_epochs: int = 800
+) -> Array:
     """By umap-learn."""
     from umap.umap_ import find_ab_params, simplicial_set_embedding  # slow to import
 
     # Repulsion takes most of the time. With many cells, fewer and stronger pushes average out as well.
     pushes = 5 if len(start) <= 5000 else 2
-    epochs = int(np.clip(1e6 / len(start), 100, 800))  # few suffice, from a start that is already aligned
+    epochs = int(np.clip(1e6 / len(start), 100, most_epochs))  # few suffice, from a start that is already aligned
     a, b = find_ab_params(1.0, min_dist)
     return simplicial_set_embedding(
         data=start,
