@@ -103,9 +103,13 @@ def of_column(stored: Stored, key: str) -> Categories | Scale:
 def _palette(given: Any, count: int) -> Array:
     """The stored colours if they serve, or else those that scanpy would choose."""
     from matplotlib import colors, rcParams
-    from scanpy.plotting import palettes
 
     if given is None or len(given) < count or not all(map(colors.is_color_like, given)):
-        choices = rcParams["axes.prop_cycle"].by_key().get("color", []), palettes.default_20, palettes.default_28
-        given = next((choice for choice in choices if len(choice) >= count), palettes.default_102)
+        given = rcParams["axes.prop_cycle"].by_key().get("color", [])
+    if len(given) < count:
+        from scanpy.plotting import palettes  # slow to import
+
+        given = next(
+            (own for own in (palettes.default_20, palettes.default_28) if len(own) >= count), palettes.default_102
+        )
     return colors.to_rgba_array([*(given[group % len(given)] for group in range(count)), _MISSING])

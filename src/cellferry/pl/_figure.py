@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -69,10 +70,11 @@ def legend(ax: Axes, title: str, names: list[str], handles: list[Any]) -> None:
 
 def finish(axes: T, show: bool | None) -> T | None:
     """Show the figure, or else return its axes."""
-    import scanpy as sc
     from matplotlib import pyplot as plt
 
-    if not (sc.settings.autoshow if show is None else show):
+    if show is None:  # scanpy is slow to import, and until someone has, its setting is the default
+        show = "scanpy" not in sys.modules or sys.modules["scanpy"].settings.autoshow
+    if not show:
         return axes
     plt.show()
     return None

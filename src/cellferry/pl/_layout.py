@@ -1,6 +1,5 @@
 """Where cells go on the page."""
 
-import warnings
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -9,10 +8,14 @@ import numpy as np
 from scipy import sparse
 
 from .._log import info
-from ..metrics._sampling import neighbors_of_first, sample_size
+from ..metrics._sampling import sample_size
 from ..metrics._stored import Stored
+from ..ot import nearest_neighbors
 from ..ot._checks import require_choice
+from ..ot._coupling import from_rows
 from ..ot._types import Array
+from ..steps._fuzzy import fuzzy_union, memberships
+from ..steps._layouts import first_layout, umap_layout
 
 Basis = str | tuple[str, str]
 _NEIGHBORS, _EPOCHS, _MIN_DIST = 15, 200, 0.5
@@ -78,25 +81,8 @@ def _has_umap_of(adata: Any, key: str) -> bool:
 @lru_cache(maxsize=4)
 def _umap(data: bytes, n: int, seed: int) -> Array:
     """Takes the points as bytes so that the next plot of the same cells finds it in the cache."""
-    from umap import UMAP
-
     info(f"computing a UMAP of {n} cells; basis='pca' is quicker")
-    points = np.frombuffer(data, np.float32).reshape(n, -1).copy()
-    indices, distances = neighbors_of_first(points, n, _NEIGHBORS - 1)
-    graph = np.column_stack([np.arange(n), indices]), np.pad(distances, ((0, 0), (1, 0))).astype(np.float32)
-    # The noise parts duplicates, and gives the start an extent in both directions.
-    start = _principal_plane(points, slice(None)) + np.random.default_rng(seed).normal(0, 1e-3, (n, 2))
-    model = UMAP(
-        _NEIGHBORS,
-        min_dist=_MIN_DIST,
-        n_epochs=_EPOCHS,
-        init=start,
-        random_state=seed,
-        n_jobs=1,
-        precomputed_knn=graph,
-        force_approximation_algorithm=True,
-    )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "precomputed_knn")  # that the model cannot place new cells
-        warnings.filterwarnings("ignore", "compatibility_layout")  # that its default will change; either serves
-        return model.fit_transform(points)
+    points, rng = np.frombuffer(data, np.float32).reshape(n, -1), np.random.default_rng(seed)
+    indices, distances = nearest_neighbors(points, k=_NEIGHBORS - 1)
+    graph = fuzzy_union(memberships(from_rows(indices, distances, n), np.zeros(n, int)).astype(np.float32))
+    return umap_layout(graph, first_layout(points, 2, rng), _MIN_DIST, rng, most_epochs=_EPOCHS)
