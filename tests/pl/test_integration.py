@@ -57,7 +57,7 @@ def test_names_are_literal(result):
 def test_missing_labels_are_grey_and_unused_categories_keep_their_colour(result):
     adata = result()
     adata.obs.loc[adata.obs["type"] == "$x^$", "type"] = np.nan
-    ax = cf.pl.integration(adata, color="type", before=False, show=False)[0, 0]
+    ax = cf.pl.integration(adata, color="type", show_before=False, show=False)[0, 0]
     assert entries(ax) == ["_hidden", "T", "NA"]
     palette = to_rgba_array(["lightgray", "C1", "C2"])
     assert [to_rgba(h.get_color()) for h in ax.get_legend().legend_handles] == [tuple(palette[i]) for i in (1, 2, 0)]
@@ -89,7 +89,7 @@ def test_a_legend_of_hundreds_is_cut_short(result):
 def test_many_cells_are_thinned_but_a_lone_one_stays(result):
     adata = result(100_000)
     adata.obsm["X_transport"][7] = 30
-    ax = cf.pl.integration(adata, color="batch", before=False, show=False)[0, 0]
+    ax = cf.pl.integration(adata, color="batch", show_before=False, show=False)[0, 0]
     rows = cells_in(ax, adata.obsm["X_transport"])
     assert len(rows) < 20_000
     assert 7 in rows
@@ -106,9 +106,20 @@ def test_pca(result, dims, basis):
     np.testing.assert_allclose(np.sort(np.abs(drawn(ax)), 0), np.sort(np.abs(expected), 0), atol=1e-4)
 
 
+def test_other_components(result):
+    adata = result(dims=8)
+    points, options = adata.obsm["X_transport"], {"color": "type", "components": (3, 2), "show": False}
+    ax = cf.pl.integration(adata, basis="pca", **options)[0, 1]
+    assert ax.get_xlabel() == "PCA, components 3 and 2"
+    expected = PCA(3).fit_transform(points)[:, [2, 1]]
+    np.testing.assert_allclose(np.sort(np.abs(drawn(ax)), 0), np.sort(np.abs(expected), 0), atol=1e-4)
+    ax = cf.pl.integration(adata, basis=("transport_input", "X_transport"), **options)[0, 1]
+    assert len(cells_in(ax, points[:, [2, 1]])) == adata.n_obs
+
+
 def test_umap_of_a_sample_and_reuse_of_scanpys(result, recwarn):
     adata = result(150, dims=8)
-    state, options = state_of(adata), {"color": "type", "before": False, "max_cells": 200, "show": False}
+    state, options = state_of(adata), {"color": "type", "show_before": False, "max_cells": 200, "show": False}
     ax = cf.pl.integration(adata, **options)[0, 0]
     assert state_of(adata) == state
     assert not [w for w in recwarn if issubclass(w.category, UserWarning | FutureWarning)]
@@ -158,6 +169,8 @@ def test_ax_and_show(result, monkeypatch, request):
     ("options", "error", "message"),
     [
         ({"ax": [1, 2]}, ValueError, "ax must be 2 × 2"),
+        ({"components": (2, 3)}, ValueError, 'basis="pca"'),
+        ({"components": (0, 1), "basis": "pca"}, ValueError, "from 1 to 2"),
         ({"basis": "tsne"}, ValueError, "'umap', 'pca'"),
         ({"basis": ("X_transport", "X_tsne")}, KeyError, "'X_tsne' is not in obsm"),
         ({"label_key": "kind"}, KeyError, "'kind' is not in obs"),

@@ -10,7 +10,7 @@ from ..metrics._stored import Stored
 from ..ot._types import Array, Seed
 from . import _colors
 from ._figure import finish, panels, widen_for_keys
-from ._layout import Basis, layout
+from ._layout import FIRST_TWO, Basis, Components, layout
 from ._scatter import scatter, visible
 
 _PANEL = 3.4, 3.3
@@ -24,7 +24,8 @@ def integration(
     color: Keys = None,
     batch_key: Keys = None,
     basis: Basis = "umap",
-    before: bool = True,
+    components: Components = FIRST_TWO,
+    show_before: bool = True,
     max_cells: int | None = MAX_CELLS,
     size: float | None = None,
     rng: Seed = 0,
@@ -49,7 +50,9 @@ def integration(
         "umap", the quicker "pca", or a pair of keys of `obsm` with your own layouts before and after.
         `obsm["X_umap"]` is reused if scanpy made it from these coordinates. Coordinates in 2-D are drawn as they
         are, and in 3-D by PCA.
-    before
+    components
+        Which two PCs, or columns of your own layouts, counted from 1.
+    show_before
         False leaves out the first column, as happens when the batches had no shared space.
     max_cells
         A new UMAP is of a sample of this many cells. Other layouts show all.
@@ -71,12 +74,13 @@ def integration(
     rows = rows or [_colors.of_batches(stored), _colors.of_column(stored, stored.slots.matched)]
     if label_key is not None:
         rows.insert(1, _colors.of_labels(stored, label_key))
-    stages = (False, True) if before and (stored.has_start or not isinstance(basis, str)) else (True,)
+    stages = (False, True) if show_before and (stored.has_start or not isinstance(basis, str)) else (True,)
     shape = len(rows), len(stages)
     given = None if ax is None else panels(ax, shape, _PANEL)
     seed, order = int(generator.integers(2**31)), generator.permutation(len(stored.cells))
     layouts = [
-        layout(stored, after=after, basis=basis, order=order, max_cells=max_cells, seed=seed) for after in stages
+        layout(stored, after=after, basis=basis, components=components, order=order, max_cells=max_cells, seed=seed)
+        for after in stages
     ]
     axes = panels(given, shape, _PANEL)
     for after, place, column in zip(stages, layouts, axes.T, strict=True):

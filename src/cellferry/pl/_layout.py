@@ -18,6 +18,8 @@ from ..steps._fuzzy import fuzzy_union, memberships
 from ..steps._layouts import first_layout, umap_layout
 
 Basis = str | tuple[str, str]
+Components = tuple[int, int]
+FIRST_TWO = 1, 2
 _NEIGHBORS, _EPOCHS, _MIN_DIST = 15, 200, 0.5
 _FITTED_CELLS, _CHECKED_EDGES = 50_000, 5000
 
@@ -30,19 +32,21 @@ class Layout:
     name: str
 
 
-def layout(stored: Stored, *, after: bool, basis: Basis, order: Array, max_cells: int | None, seed: int) -> Layout:
+def layout(
+    stored: Stored, *, after: bool, basis: Basis, components: Components, order: Array, max_cells: int | None, seed: int
+) -> Layout:
     """The cells before or after. A UMAP that must be computed takes the first `max_cells` of `order`."""
-    count = sample_size(len(order), max_cells)
-    if isinstance(basis, tuple | list) and len(basis) == 2:
-        return Layout(_plane(stored.points(basis[after])), basis[after])
-    require_choice(basis, ("umap", "pca"), "basis, unless it is a pair of keys of obsm,")
-    key = stored.slots.points if after else stored.slots.start
+    count, is_own = sample_size(len(order), max_cells), isinstance(basis, tuple | list) and len(basis) == 2
+    if not is_own:
+        require_choice(basis, ("umap", "pca"), "basis, unless it is a pair of keys of obsm,")
+    key = basis[after] if is_own else stored.slots.points if after else stored.slots.start
     points = stored.points(key)
-    if points.shape[1] <= 2:
-        return Layout(_plane(points), key)
+    chosen, suffix = _chosen(components, points.shape[1], basis)
+    if is_own or points.shape[1] <= 2:
+        return Layout(_plane(points, chosen), key + suffix)
     # A 3-D result is an embedding already, and a handful of cells have no neighbourhoods.
     if basis == "pca" or points.shape[1] == 3 or count <= _NEIGHBORS:
-        return Layout(_principal_plane(points, order[:_FITTED_CELLS]), "PCA")
+        return Layout(_principal_plane(points, order[:_FITTED_CELLS], chosen), "PCA" + suffix)
     if stored.adata is not None and _has_umap_of(stored.adata, key):
         info(f"using obsm['X_umap'] for obsm[{key!r}]")
         return Layout(_plane(stored.points("X_umap")), "UMAP")
@@ -52,13 +56,25 @@ def layout(stored: Stored, *, after: bool, basis: Basis, order: Array, max_cells
     return Layout(xy, "UMAP" if count == len(points) else f"UMAP of {count:,} of {len(points):,} cells")
 
 
-def _plane(points: Array) -> Array:
-    return np.pad(points[:, :2], ((0, 0), (0, max(2 - points.shape[1], 0))))
+def _chosen(components: Components, count: int, basis: Basis) -> tuple[Components, str]:
+    """The components counted from 0, and what the caption says of them."""
+    if np.array_equal(components, FIRST_TWO):
+        return (0, 1), ""
+    if basis == "umap":
+        raise ValueError('components chooses among PCs or your own coordinates, so pass basis="pca" or keys of obsm.')
+    if np.shape(components) != (2,) or len({*components} & {*range(1, count + 1)}) != 2:
+        raise ValueError(f"components must be two different numbers from 1 to {count}, not {components!r}.")
+    first, second = map(int, components)
+    return (first - 1, second - 1), f", components {first} and {second}"
 
 
-def _principal_plane(points: Array, fitted: Any) -> Array:
+def _plane(points: Array, chosen: Components = (0, 1)) -> Array:
+    return points[:, chosen] if points.shape[1] > 1 else np.pad(points, ((0, 0), (0, 1)))
+
+
+def _principal_plane(points: Array, fitted: Any, chosen: Components = (0, 1)) -> Array:
     sample = points[fitted].astype(float)
-    axes = np.linalg.eigh(np.cov(sample.T, bias=True))[1][:, :-3:-1]
+    axes = np.linalg.eigh(np.cov(sample.T, bias=True))[1][:, ::-1][:, chosen]
     axes *= np.sign(axes[np.abs(axes).argmax(0), [0, 1]])  # so that before and after face the same way
     return points @ axes.astype(points.dtype) - sample.mean(0) @ axes
 

@@ -14,7 +14,7 @@ from ..ot._checks import require_count
 from ..ot._types import Array, Seed
 from . import _colors
 from ._figure import finish, panels, widen_for_keys
-from ._layout import Basis, layout
+from ._layout import FIRST_TWO, Basis, Components, layout
 from ._scatter import scatter, visible
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ def matches(
     n_matches: int = 200,
     split: bool = False,
     basis: Basis = "umap",
+    components: Components = FIRST_TWO,
     max_cells: int | None = MAX_CELLS,
     size: float | None = None,
     rng: Seed = 0,
@@ -54,7 +55,7 @@ def matches(
     split
         Draw the integrated layout instead, once for each batch, side by side. This also happens when the
         batches had no shared space.
-    key, basis, max_cells, size, rng, ax, show
+    key, basis, components, max_cells, size, rng, ax, show
         As in `integration`.
 
     Returns
@@ -75,7 +76,7 @@ def matches(
     ends = np.isin(order, pairs)
     count = max(sample_size(len(order), max_cells), int(ends.sum()))
     split, first = split or not stored.has_start, np.concatenate([order[ends], order[~ends]])
-    place = layout(stored, after=split, basis=basis, order=first, max_cells=count, seed=seed)
+    place = layout(stored, after=split, basis=basis, components=components, order=first, max_cells=count, seed=seed)
     xy, (n_rows, n_columns) = _tiled(place.xy, stored.batches.codes, drawn) if split else (place.xy, (1, 1))
     axes = panels(ax, (1, 1), (5.5 * (n_columns / n_rows) ** 0.7, 5.2))
     panel, colors = axes[0, 0], _colors.of_batches(stored)
