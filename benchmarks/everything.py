@@ -69,7 +69,7 @@ def modalities(a):
 
 
 def times(a):
-    genes, group = list(a.var_names[:6]), {"cells": "1", "label_key": "type", "time": 2}
+    genes, group = list(a.var_names[:6]), {"group": "1", "label_key": "type", "time": 2}
     yield partial(cf.tl.growth_prior, a, proliferation=genes[:3], apoptosis=genes[3:])
     yield partial(cf.tl.temporal_coupling, a, "day")
     yield from (partial(tool, a, **group) for tool in (cf.tl.ancestors, cf.tl.driver_genes, cf.tl.gene_trends))

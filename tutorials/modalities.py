@@ -64,7 +64,9 @@ print(f"rival gap: {atac.uns['hinted']['rival_gap']:.2f}")
 
 # %%
 print(f"FOSCTTM: {cf.metrics.foscttm(atac.obsm['X_translated'], rna.X):.2f}")
-cf.pl.coupling(model.coupling_, atac.obs["cell_type"].rename("ATAC"), rna.obs["cell_type"].rename("RNA"))
+cf.pl.coupling(
+    model.coupling_, labels=atac.obs["cell_type"].rename("ATAC"), target_labels=rna.obs["cell_type"].rename("RNA")
+)
 
 # %% [markdown]
 # Every line sends over four fifths of its mass to itself. The lines are matched, but do not expect a cell to find its

@@ -24,7 +24,7 @@ pd.crosstab(adata.obs["cell_type"], adata.obs["time"])
 
 # %%
 cf.tl.temporal_coupling(adata, "time")
-cf.pl.sankey(adata, "cell_type", threshold=0.1)
+cf.pl.sankey(adata, "cell_type", min_share=0.1)
 
 # %% [markdown]
 # The neurons mostly keep their type. Not every ribbon is true: no cells are labelled as precursors of AWB or AWC, yet

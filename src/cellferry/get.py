@@ -18,7 +18,7 @@ from .steps._transport import PRESETS
 __all__ = ["cellrank_couplings", "coupling"]
 
 
-def coupling(adata: Data, key: str, source: Any, target: Any, *, condition: Any = "") -> Coupling:
+def coupling(adata: Data, key: str, source: Any, target: Any, *, condition: Any = None) -> Coupling:
     """The coupling of `source` to `target` (batches, times or slices) in the result `key`, both in `adata`'s order.
 
     `condition` names one, where a time course was coupled for each. A result that several AnnData objects
@@ -28,7 +28,7 @@ def coupling(adata: Data, key: str, source: Any, target: Any, *, condition: Any 
     """
     slots, parts = Slots.of(key), Cells.of(adata).parts
     if "plans" in slots.record(parts[0]):
-        return StoredPlans.of(adata, key).find(source, target, condition).coupling
+        return StoredPlans.of(adata, key).find(source, target, "" if condition is None else condition).coupling
     if len(parts) > 1:
         raise ValueError("After a fit to several AnnData objects, the coupling is in the pipeline's coupling_.")
     return _between_batches(parts[0], slots, source, target)

@@ -21,7 +21,7 @@ def test_the_table_holds_each_score(corrected):
     assert list(table.columns) == ["before", "after"]
     for when, key in zip(table.columns, ("transport_input", "X_transport"), strict=True):
         points = adata.obsm[key]
-        assert table[when].drop("batch_lisi_ceiling").to_dict() == {
+        assert table[when].drop("batch_lisi_shuffled").to_dict() == {
             "batch_lisi": cf.metrics.batch_lisi(points, batches),
             "label_lisi": cf.metrics.label_lisi(points, types),
             "label_transfer": cf.metrics.label_transfer_accuracy(points, types, batches),
@@ -32,14 +32,14 @@ def test_the_table_holds_each_score(corrected):
     assert table.loc["batch_lisi", "after"] > 0.7
 
 
-def test_a_perfect_mix_of_many_batches_reaches_the_ceiling():
+def test_a_perfect_mix_of_many_batches_scores_as_shuffled_batches_do():
     rng = np.random.default_rng(0)
     adata = ad.AnnData(obs=pd.DataFrame({"batch": np.arange(1500) % 50}, index=np.arange(1500).astype(str)))
     adata.obsm["X_own"] = rng.normal(size=(1500, 3))
     adata.obsm["own_input"] = adata.obsm["X_own"] + 100 * adata.obs[["batch"]].to_numpy()
     table = cf.metrics.before_after(adata, "own", batch_key="batch")
-    assert table.loc["batch_lisi", "after"] == pytest.approx(table.loc["batch_lisi_ceiling", "after"], rel=0.1)
-    assert table.loc["batch_lisi", "before"] < 0.01 < 0.1 < table.loc["batch_lisi_ceiling", "before"] < 0.5
+    assert table.loc["batch_lisi", "after"] == pytest.approx(table.loc["batch_lisi_shuffled", "after"], rel=0.1)
+    assert table.loc["batch_lisi", "before"] < 0.01 < 0.1 < table.loc["batch_lisi_shuffled", "before"] < 0.5
 
 
 def test_saving_reordering_and_splitting_change_nothing(corrected, tmp_path):
@@ -54,7 +54,7 @@ def test_without_a_shared_space_there_is_no_before(corrected):
     adata = corrected.copy()
     del adata.obsm["transport_input"]
     table = cf.metrics.before_after(adata)
-    assert (list(table.index), list(table.columns)) == (["batch_lisi", "batch_lisi_ceiling"], ["after"])
+    assert (list(table.index), list(table.columns)) == (["batch_lisi", "batch_lisi_shuffled"], ["after"])
 
 
 def test_labels_that_no_batches_share(corrected):

@@ -14,7 +14,9 @@ def texts(artists):
 
 def test_values_and_literal_names():
     plan = cf.ot.SparseCoupling([[7, 3, 0], [0, 0, 2.5]])
-    ax = cf.pl.coupling(plan, pd.Series(["$x^$", "_hidden"], name="$y^$"), ["$z^$", "a", "b"], show=False)
+    ax = cf.pl.coupling(
+        plan, labels=pd.Series(["$x^$", "_hidden"], name="$y^$"), target_labels=["$z^$", "a", "b"], show=False
+    )
     ax.figure.canvas.draw()
     np.testing.assert_allclose(ax.images[0].get_array(), [[0.7, 0.3, 0], [0, 0, 1]])
     assert (texts(ax.get_yticklabels()), texts(ax.get_xticklabels())) == (["$x^$", "_hidden"], ["$z^$", "a", "b"])
@@ -36,7 +38,7 @@ def test_a_stored_result_on_given_axes(result):
 @pytest.mark.parametrize("n", [50, 200])
 def test_many_long_names_neither_overlap_nor_leave_the_figure(n):
     names = [f"a donor with a rather long name, number {i}" for i in range(n)]
-    ax = cf.pl.coupling(cf.ot.SparseCoupling(np.eye(n)), names, show=False)
+    ax = cf.pl.coupling(cf.ot.SparseCoupling(np.eye(n)), labels=names, show=False)
     ax.figure.canvas.draw()
     for labels in (ax.get_xticklabels(), ax.get_yticklabels()):
         boxes = [label.get_window_extent() for label in labels]

@@ -19,7 +19,7 @@ def adata():
 
 def test_sankey_bars_are_shares_and_ribbons_fill_them(adata):
     before = state_of(adata)
-    ax = cf.pl.sankey(adata, "type", threshold=0, show=False)
+    ax = cf.pl.sankey(adata, "type", min_share=0, show=False)
     ax.figure.canvas.draw()
     np.testing.assert_allclose([bar.get_height() for bar in ax.containers[0]], [2 / 3, 1 / 3])
     ends = [path.vertices[np.isclose(path.vertices[:, 0], 0.07), 1] for path in ax.collections[0].get_paths()]

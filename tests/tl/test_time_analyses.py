@@ -242,7 +242,7 @@ def test_drivers_are_found_and_the_false_discovery_rate_holds():
 
 def test_cellrank_gets_sparse_rows_that_sum_to_one(adata, plans):
     before = state_of(adata), adata.obs["day"].dtype
-    arguments = cf.get.cellrank_couplings(adata, k=5)
+    arguments = cf.get.cellrank_couplings(adata, n_partners=5)
     coupling, top = arguments["couplings"][0, 1], np.sort(by_rows(plans[0]))[:, -5:]
     assert coupling.X.nnz == 5 * coupling.n_obs
     np.testing.assert_allclose(np.sort(coupling.X.toarray())[:, -5:], by_rows(top), atol=1e-4)

@@ -13,7 +13,7 @@ from ..ot._coupling import safe_inverse
 from .course import TEMPORAL, Course
 
 
-def cellrank_couplings(adata: AnnData, *, k: int = 100, key: str = TEMPORAL) -> dict[str, Any]:
+def cellrank_couplings(adata: AnnData, *, n_partners: int = 100, key: str = TEMPORAL) -> dict[str, Any]:
     """The arguments of CellRank's kernel: `RealTimeKernel(**cellrank_couplings(adata))`.
 
     CellRank needs a categorical time that sorts in order. So that `adata` stays as it is, the kernel gets a shallow
@@ -23,13 +23,13 @@ def cellrank_couplings(adata: AnnData, *, k: int = 100, key: str = TEMPORAL) -> 
     ----------
     adata, key
         A time course after `temporal_coupling`, with each time coupled to the next, and the stored result.
-    k
+    n_partners
         How many descendants each cell keeps, the heaviest first. Rows are scaled to sum to 1 again.
 
     Returns
     -------
     `adata`, `time_key`, and `couplings`: for each pair of times an AnnData of earlier by later cells, with a sparse X.
-    Its `obs["mass_kept"]` is the share of each cell's mass that the `k` entries held.
+    Its `obs["mass_kept"]` is the share of each cell's mass that its partners held.
     """
     course = Course.of(adata, key)
     times, codes, time_key = course.times, course.codes, course.params["time_key"]
@@ -45,7 +45,7 @@ def cellrank_couplings(adata: AnnData, *, k: int = 100, key: str = TEMPORAL) -> 
             counts[np.searchsorted(earlier, plan.rows)] += 1  # a shared cell is split evenly among the conditions
         for plan in plans:
             rows, columns = np.searchsorted(earlier, plan.rows), np.searchsorted(later, plan.columns)
-            heaviest, lengths = plan.coupling.to_sparse(k), np.zeros(len(earlier) + 1, int)
+            heaviest, lengths = plan.coupling.to_sparse(n_partners), np.zeros(len(earlier) + 1, int)
             sums, lengths[rows + 1] = heaviest.sum(1).A1, np.diff(heaviest.indptr)
             kept[rows] += sums * safe_inverse(plan.coupling.marginals[0]) / counts[rows]
             heaviest.data *= np.repeat(safe_inverse(sums) / counts[rows], lengths[rows + 1])
@@ -55,9 +55,7 @@ def cellrank_couplings(adata: AnnData, *, k: int = 100, key: str = TEMPORAL) -> 
                 f"{np.count_nonzero(kept == 0)} cells at time {times.names[source]!r} have no descendants, and "
                 "CellRank would send them everywhere. Drop them, and run temporal_coupling again."
             )
-        info(
-            f"time {times.names[source]} → {times.names[target]}: {k} entries a cell hold {kept.mean():.0%} of the mass"
-        )
+        info(f"time {times.names[source]} → {times.names[target]}: the partners hold {kept.mean():.0%} of the mass")
         obs = pd.DataFrame({"mass_kept": np.minimum(kept, 1)}, adata.obs_names[earlier])
         coupling = AnnData(matrix, obs, pd.DataFrame(index=adata.obs_names[later]))
         couplings[float(times.values[source]), float(times.values[target])] = coupling

@@ -175,9 +175,9 @@ class Course:
         sums[~reached] = np.nan
         return sums
 
-    def select(self, cells: Any, label_key: str | None, time: Any) -> tuple[int, Array]:
+    def select(self, group: Any, label_key: str | None, time: Any) -> tuple[int, Array]:
         """The time of the cells that the user names, and their mask."""
-        chosen, codes = self._mask(cells, label_key), self.codes
+        chosen, codes = self._mask(group, label_key), self.codes
         found = np.unique(codes[chosen & (codes >= 0)])
         place = None if time is None else self.times.index(time)
         where = listed(self.times.names[time] for time in found)
@@ -189,14 +189,14 @@ class Course:
         place = int(found[0]) if place is None else place
         return place, chosen & (codes == place)
 
-    def _mask(self, cells: Any, label_key: str | None) -> Array:
-        names, given = self.adata.obs_names, np.atleast_1d(list(cells) if isinstance(cells, set) else cells)
+    def _mask(self, group: Any, label_key: str | None) -> Array:
+        names, given = self.adata.obs_names, np.atleast_1d(list(group) if isinstance(group, set) else group)
         if label_key is None and given.dtype == bool:
             if given.shape != names.shape:
                 raise ValueError(f"A mask needs a value for each of the {len(names)} cells, not shape {given.shape}.")
-            if not isinstance(cells, pd.Series) or cells.index.equals(names) or not names.isin(cells.index).all():
+            if not isinstance(group, pd.Series) or group.index.equals(names) or not names.isin(group.index).all():
                 return given
-            return cells[names].to_numpy(bool)
+            return group[names].to_numpy(bool)
         if label_key is None:
             values, known, what = names, names, "obs_names (for a label, pass label_key)"
             wanted = pd.Index(given.astype(str))

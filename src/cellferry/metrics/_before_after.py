@@ -40,8 +40,8 @@ def before_after(
 
     Returns
     -------
-    The columns "before" and "after". The rows are `batch_lisi`, `batch_lisi_ceiling` (what a perfect mix of these
-    batches would score) and `neighbors_kept`, and with `label_key` also `label_lisi`, `label_transfer` and
+    The columns "before" and "after". The rows are `batch_lisi`, `batch_lisi_shuffled` (the same with the batches
+    dealt out at random) and `neighbors_kept`, and with `label_key` also `label_lisi`, `label_transfer` and
     `label_transfer_balanced`. If the batches had no shared space, there is only "after", and no `neighbors_kept`.
     """
     stored = Stored.of(adata, key, batch_key)
@@ -60,7 +60,10 @@ def before_after(
 
 def _scores(points: Array, batches: Groups, types: Groups | None, max_cells: int | None, rng: Seed) -> dict[str, float]:
     near = Neighborhoods(points, np.ones(len(points), bool), PERPLEXITY, max_cells, rng)
-    scores = {"batch_lisi": near.mixing(batches, "batches"), "batch_lisi_ceiling": near.ceiling(batches, "batches")}
+    scores = {
+        "batch_lisi": near.mixing(batches, "batches"),
+        "batch_lisi_shuffled": near.mixing(near.dealt(batches), "batches"),
+    }
     if types is None:
         return scores
     if not (known := types.codes >= 0).all():

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from numpy.typing import ArrayLike
 
 from .. import get
 from .._anndata.groups import Groups, Normalize, normalized
@@ -15,12 +16,16 @@ from ..ot._types import Array
 from ..steps._tables import summed
 from ._stored import Stored
 
+Sides = tuple[Any, Any]
+
 
 def coupling_table(
     data: AnnData | Coupling,
-    labels: Any,
-    target_labels: Any = None,
+    label_key: str | None = None,
     *,
+    target_label_key: str | None = None,
+    labels: ArrayLike | None = None,
+    target_labels: ArrayLike | None = None,
     key: str = "transport",
     source: Any = None,
     target: Any = None,
@@ -32,9 +37,11 @@ def coupling_table(
     ----------
     data
         An AnnData with a stored result, or any `Coupling`. No cells × cells array is formed.
+    label_key, target_label_key
+        For an AnnData, the columns of `obs` that group the sources and the targets. By default the targets use
+        `label_key` too. Cells with NaN form the group "NA".
     labels, target_labels
-        The groups of the sources and of the targets: columns of `obs`, or for a `Coupling` a value for each cell.
-        By default the targets use `labels` too. Cells with NaN form the group "NA".
+        For a `Coupling`, the same as a value for each cell.
     key
         The stored result.
     source, target
@@ -47,7 +54,9 @@ def coupling_table(
     -------
     A table whose axes are named. `attrs["values"]` says how it was normalised.
     """
-    return GroupMasses.of(data, labels, target_labels, key, source, target).normalized(normalize)
+    return GroupMasses.of(data, (label_key, target_label_key), (labels, target_labels), key, source, target).normalized(
+        normalize
+    )
 
 
 @dataclass(frozen=True)
@@ -58,25 +67,26 @@ class GroupMasses:
     sizes: Array
 
     @classmethod
-    def of(cls, data: AnnData | Coupling, labels: Any, target_labels: Any, key: str, source: Any, target: Any) -> Self:
+    def of(cls, data: AnnData | Coupling, keys: Sides, labels: Sides, key: str, source: Any, target: Any) -> Self:
         """From the arguments of `coupling_table`."""
-        sides = labels, labels if target_labels is None else target_labels
+        if not isinstance(data, AnnData | Coupling):
+            raise TypeError(f"Expected an AnnData or a Coupling, but got {type(data).__name__}.")
+        (first, second), unused = (keys, labels) if isinstance(data, AnnData) else (labels, (*keys, source, target))
+        sides = first, first if second is None else second
         if isinstance(data, AnnData):
-            if not all(isinstance(side, str) for side in sides):
-                raise TypeError("With an AnnData, labels and target_labels must be names of columns of obs.")
+            if not all(isinstance(side, str) for side in sides) or any(value is not None for value in unused):
+                raise TypeError("With an AnnData, pass label_key, the name of a column of obs, and not labels.")
             stored = Stored.of(data, key)
             masks = stored.members(source, "The source"), stored.members(target, "The target")
             rows, columns = (stored.groups(side).shown(mask) for side, mask in zip(sides, masks, strict=True))
             coupling = _pooled(stored, *masks) if None in (source, target) else get.coupling(data, key, source, target)
             titles = [side if b is None else f"{side} in {b}" for side, b in zip(sides, (source, target), strict=True)]
-        elif isinstance(data, Coupling):
-            if source is not None or target is not None:
-                raise TypeError("source and target choose batches of an AnnData; a Coupling has only its two sides.")
+        else:
+            if first is None or any(value is not None for value in unused):
+                raise TypeError("With a Coupling, pass labels= and target_labels=; it has no columns and no batches.")
             coupling, rows = data, Groups.of(sides[0], data.shape[0], "labels").shown()
             columns = Groups.of(sides[1], data.shape[1], "target_labels").shown()
             titles = [getattr(side, "name", None) or "labels" for side in sides]
-        else:
-            raise TypeError(f"Expected an AnnData or a Coupling, but got {type(data).__name__}.")
         masses = summed(coupling, rows.codes, columns.codes)
         index = pd.Index(rows.names, name=f"source: {titles[0]}")
         return cls(pd.DataFrame(masses, index, pd.Index(columns.names, name=f"target: {titles[1]}")), rows.sizes)

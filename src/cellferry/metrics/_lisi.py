@@ -101,11 +101,11 @@ class Neighborhoods:
             raise ValueError(f"A scaled LISI needs at least 2 different {name}, but there is only one.")
         return float(np.clip((np.nanmedian(self.lisi(groups)) - 1) / (count - 1), 0, 1))
 
-    def ceiling(self, groups: Groups, name: str) -> float:
-        """The `mixing` of the same groups dealt out at random."""
+    def dealt(self, groups: Groups) -> Groups:
+        """The same groups dealt out at random."""
         codes = groups.codes.copy()
         codes[self._order] = codes[np.roll(self._order, 1)]
-        return self.mixing(Groups(codes, groups.names), name)
+        return Groups(codes, groups.names)
 
 
 def _weights(distances: Array, perplexity: float) -> Array:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from anndata import AnnData
+from numpy.typing import ArrayLike
 
 from ..metrics._coupling_table import GroupMasses, Normalize
 from ..ot import Coupling
@@ -19,9 +20,11 @@ _MOST_NUMBERED, _MOST_TICKS = 16, 70
 
 def coupling(
     data: AnnData | Coupling,
-    labels: Any,
-    target_labels: Any = None,
+    label_key: str | None = None,
     *,
+    target_label_key: str | None = None,
+    labels: ArrayLike | None = None,
+    target_labels: ArrayLike | None = None,
     key: str = "transport",
     source: Any = None,
     target: Any = None,
@@ -37,7 +40,7 @@ def coupling(
 
     Parameters
     ----------
-    data, labels, target_labels, key, source, target, normalize
+    data, label_key, target_label_key, labels, target_labels, key, source, target, normalize
         As in `cellferry.metrics.coupling_table`, which returns the numbers.
     cmap
         A matplotlib colour map.
@@ -48,7 +51,7 @@ def coupling(
     -------
     The axes, unless the figure is shown.
     """
-    masses = GroupMasses.of(data, labels, target_labels, key, source, target)
+    masses = GroupMasses.of(data, (label_key, target_label_key), (labels, target_labels), key, source, target)
     table = masses.normalized(normalize)
     values, numbered = table.to_numpy(), max(table.shape) <= _MOST_NUMBERED
     square, font = (0.42, 9) if numbered else (0.14, 7.5)

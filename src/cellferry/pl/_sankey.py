@@ -30,7 +30,7 @@ def sankey(
     label_key: str,
     *,
     times: Any = None,
-    threshold: float = 0.02,
+    min_share: float = 0.02,
     condition: Any = None,
     key: str = TEMPORAL,
     ax: Axes | None = None,
@@ -47,7 +47,7 @@ def sankey(
         As in `cellferry.tl.transition_table`.
     times
         The times to show; by default all.
-    threshold
+    min_share
         Leave out a ribbon that is less than this share at both of its ends.
     ax, show
         As in `integration`.
@@ -73,7 +73,7 @@ def sankey(
         forward, backward = shares(masses, 1), shares(masses, 0)
         left, right = forward * heights[place][:, None], backward * heights[place + 1]
         starts, ends = tops[place][:, None] + left.cumsum(1) - left, tops[place + 1] + right.cumsum(0) - right
-        for i, j in np.argwhere((np.maximum(forward, backward) >= threshold) & (masses > 0)):
+        for i, j in np.argwhere((np.maximum(forward, backward) >= min_share) & (masses > 0)):
             ribbons.append(_ribbon(place, (starts[i, j], ends[i, j]), (left[i, j], right[i, j])))
             fills.append(colors.palette[i])
     axes = panels(ax, (1, 1), (max(1.2 * len(shown), 4.5), 4.2))
@@ -137,4 +137,12 @@ def transitions(
     sources, targets = found.labels
     rows = pd.Series(sources[found.rows], name=found.titles[0])
     columns = pd.Series(pd.Categorical(targets.categories, targets.categories), name=found.titles[1])
-    return coupling(SparseCoupling(found.masses), rows, columns, normalize=normalize, cmap=cmap, ax=ax, show=show)
+    return coupling(
+        SparseCoupling(found.masses),
+        labels=rows,
+        target_labels=columns,
+        normalize=normalize,
+        cmap=cmap,
+        ax=ax,
+        show=show,
+    )

@@ -26,7 +26,7 @@ _COLUMNS, _MOST_PANELS = 4, 48
 
 def trajectory(
     adata: AnnData,
-    cells: Any,
+    group: Any,
     label_key: str | None = None,
     *,
     time: Any = None,
@@ -43,7 +43,7 @@ def trajectory(
 
     Parameters
     ----------
-    adata, cells, label_key, time, condition, key
+    adata, group, label_key, time, condition, key
         As in `cellferry.tl.ancestors`.
     basis
         A key of obsm, with or without its `X_`.
@@ -59,7 +59,7 @@ def trajectory(
     cmap = LinearSegmentedColormap.from_list("weight", ["0.65", "darkorange", "darkred"]).with_extremes(bad="0.9")
     course, name = Course.of(adata, key, condition), f"X_{basis}" if f"X_{basis}" in adata.obsm else basis
     xy = _plane(dense_checked(lookup(adata.obsm, name, "obsm"), f"obsm[{name!r}]"))
-    start, chosen = course.select(cells, label_key, time)
+    start, chosen = course.select(group, label_key, time)
     weights, codes = trajectory_weights(course, start, chosen), course.codes
     times = np.unique(codes[np.isfinite(weights)])
     axes = _grid(ax, len(times), (2.6, 2.7))
@@ -82,7 +82,7 @@ def trajectory(
 
 def gene_trends(
     adata: AnnData,
-    cells: Any,
+    group: Any,
     label_key: str | None = None,
     *,
     genes: str | Sequence[str],
@@ -102,12 +102,12 @@ def gene_trends(
 
     course, genes = Course.of(adata, key, condition), list(dict.fromkeys(as_keys(genes)))
     options: dict[str, Any] = {"genes": genes, "time": time, "layer": layer, "condition": condition, "key": key}
-    groups = [cells] if label_key is None else as_keys(cells)
-    trends = [tl.gene_trends(adata, group, label_key, **options) for group in groups]
+    groups = [group] if label_key is None else as_keys(group)
+    trends = [tl.gene_trends(adata, own, label_key, **options) for own in groups]
     names, colors = [], ["C0"]
     if label_key is not None:
         known = list(labels_of(adata, label_key).categories)
-        names = [known_as(group, known) for group in groups]
+        names = [known_as(label, known) for label in groups]
         colors = list(label_colors(adata, label_key).palette[[known.index(name) for name in names]])
     axes, times = _grid(ax, len(genes), (2.8, 2.4)), course.times
     for panel, gene in zip(axes, genes, strict=True):

@@ -23,7 +23,7 @@ _NOISE_DRAWS = 32
 
 def gene_trends(
     adata: AnnData,
-    cells: Any,
+    group: Any,
     label_key: str | None = None,
     *,
     genes: Genes = None,
@@ -36,7 +36,7 @@ def gene_trends(
 
     Parameters
     ----------
-    adata, cells, label_key, time, condition, key
+    adata, group, label_key, time, condition, key
         As in `ancestors`.
     genes
         Names of genes; by default all.
@@ -49,7 +49,7 @@ def gene_trends(
     """
     course = Course.of(adata, key, condition)
     expression = expression_of(adata, genes, layer)
-    weights = trajectory_weights(course, *course.select(cells, label_key, time))
+    weights = trajectory_weights(course, *course.select(group, label_key, time))
     rows = np.flatnonzero(np.isfinite(weights))
     times, strata = np.unique(course.codes[rows], return_inverse=True)
     means, squares = weighted_sums(expression, _by_stratum(weights[rows], strata, rows, adata.n_obs))
@@ -67,7 +67,7 @@ def gene_trends(
 
 def driver_genes(
     adata: AnnData,
-    cells: Any,
+    group: Any,
     label_key: str | None = None,
     *,
     genes: Genes = None,
@@ -77,13 +77,13 @@ def driver_genes(
     condition: Any = None,
     key: str = TEMPORAL,
 ) -> pd.DataFrame:
-    """Genes whose expression in earlier cells goes with the chance of becoming one of `cells`.
+    """Genes whose expression in earlier cells goes with the chance of becoming a cell of `group`.
 
     Cells are compared only within a time and condition, so a gene that merely changes with time does not count.
 
     Parameters
     ----------
-    adata, cells, label_key, genes, time, layer, condition, key
+    adata, group, label_key, genes, time, layer, condition, key
         As in `gene_trends`.
     source
         The earlier time to look at. By default, all of them.
@@ -96,7 +96,7 @@ def driver_genes(
     from scipy.special import stdtr
 
     course = Course.of(adata, key, condition)
-    expression, (end, chosen) = expression_of(adata, genes, layer), course.select(cells, label_key, time)
+    expression, (end, chosen) = expression_of(adata, genes, layer), course.select(group, label_key, time)
     masses = masses_of(course, end, np.column_stack([np.ones(adata.n_obs), chosen]))
     per_mass = np.where(masses[:, 0] > 0, safe_inverse(masses[:, 0]), np.nan)
     fates = masses[:, 1] * per_mass

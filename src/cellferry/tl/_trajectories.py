@@ -15,7 +15,7 @@ from ..ot._types import Array
 
 def ancestors(
     adata: AnnData,
-    cells: Any,
+    group: Any,
     label_key: str | None = None,
     *,
     time: Any = None,
@@ -28,7 +28,7 @@ def ancestors(
     ----------
     adata
         A time course, after `temporal_coupling`.
-    cells, label_key
+    group, label_key
         One or more labels of the column `label_key`; or without it, `obs_names` or a mask of cells.
     time
         The time of those cells, if they lie at several.
@@ -42,13 +42,13 @@ def ancestors(
     A weight for each cell. They sum to 1 at the group's time and at each earlier one, and are NaN at the others.
     """
     course = Course.of(adata, key, condition)
-    weights = trajectory_weights(course, *course.select(cells, label_key, time), directions=(False,))
+    weights = trajectory_weights(course, *course.select(group, label_key, time), directions=(False,))
     return pd.Series(weights, adata.obs_names, name="ancestors")
 
 
 def descendants(
     adata: AnnData,
-    cells: Any,
+    group: Any,
     label_key: str | None = None,
     *,
     time: Any = None,
@@ -57,7 +57,7 @@ def descendants(
 ) -> pd.Series:
     """The likely descendants of some cells, at every later time. All is as in `ancestors`, with time reversed."""
     course = Course.of(adata, key, condition)
-    weights = trajectory_weights(course, *course.select(cells, label_key, time), directions=(True,))
+    weights = trajectory_weights(course, *course.select(group, label_key, time), directions=(True,))
     return pd.Series(weights, adata.obs_names, name="descendants")
 
 
