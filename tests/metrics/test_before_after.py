@@ -42,6 +42,14 @@ def test_a_perfect_mix_of_many_batches_scores_as_shuffled_batches_do():
     assert table.loc["batch_lisi", "before"] < 0.01 < 0.1 < table.loc["batch_lisi_shuffled", "before"] < 0.5
 
 
+def test_shuffled_batches_are_no_upper_bound():
+    """Most cells are of a type that two batches share evenly, and the rest are all in the first."""
+    obs = pd.DataFrame({"batch": np.append(np.arange(700) % 2, np.zeros(500, int))}, np.arange(1200).astype(str))
+    points = np.random.default_rng(0).normal(size=(1200, 3)) + 20 * (np.arange(1200) >= 700)[:, None]
+    scores = cf.metrics.before_after(ad.AnnData(obs=obs, obsm={"X_own": points}), "own", batch_key="batch")["after"]
+    assert scores["batch_lisi"] > scores["batch_lisi_shuffled"] + 0.05
+
+
 def test_saving_reordering_and_splitting_change_nothing(corrected, tmp_path):
     expected = cf.metrics.before_after(corrected, label_key="type", max_cells=100)
     corrected[::-1].copy().write_h5ad(tmp_path / "a.h5ad")

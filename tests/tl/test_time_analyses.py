@@ -8,6 +8,7 @@ from time_courses import at, by_rows, course, unit
 
 import cellferry as cf
 from cellferry.ot._rows import draw_pairs, row_entropies
+from cellferry.steps._significance import adjusted
 
 
 @pytest.fixture(scope="module")
@@ -162,6 +163,13 @@ def test_a_fate_that_one_condition_lacks_is_compared():
     assert row["share"] == 0
     assert row["difference"] < -0.4
     assert row["pval_adj"] < 0.01
+
+
+@pytest.mark.parametrize("method", ["bh", "by"])
+def test_adjusted_p_values_are_scipys(method):
+    pvals = np.random.default_rng(0).random(50) ** 4
+    found = adjusted(np.append(np.nan, pvals), dependent=method == "by")
+    np.testing.assert_allclose(found, [np.nan, *stats.false_discovery_control(pvals, method=method)])
 
 
 def test_entropy_is_that_of_the_dense_rows(adata, plans):

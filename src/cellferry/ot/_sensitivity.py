@@ -1,6 +1,7 @@
 """How an entropic plan answers a small change in the weights of its points."""
 
 import numpy as np
+from scipy.sparse.linalg import LinearOperator, cg
 
 from .._log import warn
 from ._coupling import ConvergenceWarning, Coupling, safe_inverse
@@ -18,8 +19,6 @@ def sensitivities(plan: Coupling, rows: Array, columns: Array) -> tuple[Array, A
 
     It is of first order in `rows` and `columns`, the changes in the log weights, which are points × cases.
     """
-    from scipy.sparse.linalg import LinearOperator, cg  # slow to import
-
     solved = plan.plan if isinstance(plan, Reordered) else plan
     assert isinstance(solved, EntropicCoupling)
     first, second = np.minimum(solved.problem.damping, _MOST_DAMPING)

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
+from scipy.special import stdtr
 
 from .._anndata.cells import Cells, as_keys, listed
 from .._anndata.course import TEMPORAL, Course
@@ -93,8 +94,6 @@ def driver_genes(
     For each gene, highest `score` first: the `correlation`, its t `score`, the `pval` and the Benjamini-Yekutieli
     `pval_adj`. The last two are NaN for a gene that does not vary.
     """
-    from scipy.special import stdtr
-
     course = Course.of(adata, key, condition)
     expression, (end, chosen) = expression_of(adata, genes, layer), course.select(group, label_key, time)
     masses = masses_of(course, end, np.column_stack([np.ones(adata.n_obs), chosen]))
@@ -131,7 +130,7 @@ def driver_genes(
     pvals = np.where(varies, 2 * stdtr(freedom, -np.abs(scores)), np.nan)
     correlations = covariance * safe_inverse(np.sqrt(spread * yy.sum()))
     # Each gene helped to place the cells, so a null one is a little too sure for the usual adjustment.
-    table = {"correlation": correlations, "score": scores, "pval": pvals, "pval_adj": adjusted(pvals, "by")}
+    table = {"correlation": correlations, "score": scores, "pval": pvals, "pval_adj": adjusted(pvals, dependent=True)}
     return pd.DataFrame(table, expression.genes).sort_values("score", ascending=False, kind="stable")
 
 
@@ -167,9 +166,12 @@ def weighted_sums(expression: Expression, weights: sparse.spmatrix) -> tuple[Arr
     """`weights` times the values, and times their squares."""
     weights, sums = weights.tocsc(), np.zeros((2, weights.shape[0], len(expression.genes)))
     for rows, block in expression.read():
-        values = block.astype(float)
-        sums[0] += dense(weights[:, rows] @ values)
-        sums[1] += dense(weights[:, rows] @ (values.power(2) if sparse.issparse(values) else values**2))
+        own, values = (
+            weights[:, rows].tocsr(),
+            block.astype(float),
+        )  # scipy converts the right factor to the left's form
+        sums[0] += dense(own @ values)
+        sums[1] += dense(own @ (values.power(2) if sparse.issparse(values) else values**2))
     return sums[0], sums[1]
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from scipy.special import stdtrit
 
 from .._anndata.course import TEMPORAL, Course
 from .._anndata.transitions import NORMS, Normalize, Transitions
@@ -85,8 +86,6 @@ def transition_flows(
     A row for each pair of labels: `source_time`, `target_time`, `source`, `target`, `share`, and with resamples its
     interval from `low` to `high`. That is NaN for a label that only one replicate has.
     """
-    from scipy.special import stdtrit
-
     if not 0 < level < 1:
         raise ValueError(f"level must be between 0 and 1, not {level}.")
     n_boot = _N_BOOT if n_boot is None and sample_key is not None else n_boot
