@@ -8,12 +8,11 @@ from numpy.typing import ArrayLike
 from .._anndata.cells import batch_name
 from .._anndata.groups import Groups
 from .._log import warn
-from ..ot import PointCloud
 from ..ot._checks import as_points, require_count
 from ..ot._kernel import Ban
-from ..ot._neighbors import cheapest
 from ..ot._types import Array, Seed
 from ._sampling import MAX_CELLS, sample_size, shuffled
+from ._search import nearest
 
 VOTERS = 15
 
@@ -83,9 +82,7 @@ def accuracies(
     by_type = np.split(cells[np.argsort(types.codes[cells], kind="stable")], np.cumsum(sizes)[:-1])
     cells = np.concatenate([rows[:quota] for rows, quota in zip(by_type, quotas, strict=True)])
     own_batch = Ban(batches.codes[cells], batches.codes[voters], equal=True)
-    found, _ = cheapest(
-        PointCloud(points[cells], points.take(voters, 0)).banning(own_batch), min(n_neighbors, len(voters))
-    )
+    found, _ = nearest(points[cells], points.take(voters, 0), min(n_neighbors, len(voters)), own_batch)
     truth = types.codes[cells]
     right = _winners(np.append(types.codes[voters], -1)[found]) == truth
     recalls = np.bincount(truth, right)[present] / np.bincount(truth)[present]

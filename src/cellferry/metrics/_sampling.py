@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ..ot import nearest_neighbors
 from ..ot._checks import require_count
 from ..ot._types import Array, Seed
 from ..steps._batches import canonical_order
+from ._search import nearest
 
 MAX_CELLS = 10_000
 
@@ -29,7 +29,7 @@ def sample_size(n: int, max_cells: int | None) -> int:
 
 def neighbors_of_first(points: Array, count: int, k: int) -> tuple[Array, Array]:
     """For each of the first `count` points, the `k` nearest of all the others, and their distances."""
-    indices, distances = nearest_neighbors(points[:count], points, k=k + 1)
+    indices, squares = nearest(points[:count], points, k + 1)
     others = indices != np.arange(count)[:, None]
     others[others.all(1), -1] = False  # among many duplicates, a point may not have found itself
-    return indices[others].reshape(count, k), distances[others].reshape(count, k)
+    return indices[others].reshape(count, k), np.sqrt(squares[others]).reshape(count, k)
