@@ -28,7 +28,7 @@ def lisi(
     perplexity
         The effective number of neighbours, at most a third of the cells.
     max_cells
-        Score only this many cells, still against all; the rest get NaN. Without it, time is quadratic.
+        Score only this many cells, still against all; the rest get NaN. Without it, time is up to quadratic.
     rng
         The seed, for the sample and for ties.
     """

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from anndata import AnnData
 
+from .._anndata.course import labels_of
 from .._anndata.groups import Groups
 from ..metrics._stored import Stored
 from ..ot._types import Array
@@ -98,6 +100,14 @@ def of_column(stored: Stored, key: str) -> Categories | Scale:
     if key == stored.slots.matched:
         return Scale("matched in other batches", values, (0, 1))
     return Scale(key, values, (finite.min(), finite.max()) if len(finite) else (0, 1))
+
+
+def label_colors(adata: AnnData, label_key: str) -> Categories:
+    """scanpy's colours for the labels of `labels_of`."""
+    labels = labels_of(adata, label_key)
+    named = len(labels.categories) - pd.isna(np.asarray(adata.obs[label_key])).any()
+    palette = _palette(adata.uns.get(f"{label_key}_colors"), named)
+    return Categories(label_key, Groups(labels.codes.astype(int), list(labels.categories)), palette)
 
 
 def _palette(given: Any, count: int) -> Array:

@@ -10,12 +10,11 @@ import pandas as pd
 from anndata import AnnData
 
 from .._anndata.course import TEMPORAL, Course, labels_of
-from .._anndata.groups import Groups
 from .._anndata.transitions import Normalize, Transitions
 from ..ot import SparseCoupling
 from ..ot._types import Array
 from ..steps._tables import shares
-from ._colors import Categories, _palette
+from ._colors import label_colors
 from ._coupling import coupling
 from ._figure import LITERAL, finish, panels, shortened, widen_for_keys
 
@@ -90,14 +89,6 @@ def sankey(
     if ax is None:
         widen_for_keys(axes)
     return finish(panel, show)
-
-
-def label_colors(adata: AnnData, label_key: str) -> Categories:
-    """scanpy's colours for the labels of `labels_of`."""
-    labels = labels_of(adata, label_key)
-    named = len(labels.categories) - pd.isna(np.asarray(adata.obs[label_key])).any()
-    palette = _palette(adata.uns.get(f"{label_key}_colors"), named)
-    return Categories(label_key, Groups(labels.codes.astype(int), list(labels.categories)), palette)
 
 
 def _stacked(heights: Array) -> Array:

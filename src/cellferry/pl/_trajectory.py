@@ -15,10 +15,9 @@ from .._anndata.plans import known_as
 from .._anndata.space import dense_checked
 from ..ot._types import Array
 from ..tl._trajectories import trajectory_weights
-from ._colors import Scale
+from ._colors import Scale, label_colors
 from ._figure import LITERAL, finish, legend, panels, shortened, widen_for_keys
 from ._layout import _plane
-from ._sankey import label_colors
 from ._scatter import scatter, visible
 
 _COLUMNS, _MOST_PANELS = 4, 48
