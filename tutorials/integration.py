@@ -32,8 +32,8 @@ cf.pl.integration(adata, label_key="cell_type", basis="pca")
 #
 # ## Check the result
 #
-# Mixing alone proves little, since shuffling the cells would mix them too. `batch_lisi` should approach its ceiling
-# while the scores of the labels hold and most neighbours are kept.
+# Mixing alone proves little, since shuffling the cells would mix them too. `batch_lisi` should approach
+# `batch_lisi_shuffled` while the scores of the labels hold and most neighbours are kept.
 
 # %%
 cf.metrics.before_after(adata, label_key="cell_type").round(2)
