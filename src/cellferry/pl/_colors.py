@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from anndata import AnnData
 
+from .._anndata.course import labels_of
 from .._anndata.groups import Groups
 from ..metrics._stored import Stored
 from ..ot._types import Array
@@ -100,12 +102,24 @@ def of_column(stored: Stored, key: str) -> Categories | Scale:
     return Scale(key, values, (finite.min(), finite.max()) if len(finite) else (0, 1))
 
 
+def label_colors(adata: AnnData, label_key: str) -> Categories:
+    """scanpy's colours for the labels of `labels_of`."""
+    labels = labels_of(adata, label_key)
+    named = len(labels.categories) - pd.isna(np.asarray(adata.obs[label_key])).any()
+    palette = _palette(adata.uns.get(f"{label_key}_colors"), named)
+    return Categories(label_key, Groups(labels.codes.astype(int), list(labels.categories)), palette)
+
+
 def _palette(given: Any, count: int) -> Array:
     """The stored colours if they serve, or else those that scanpy would choose."""
     from matplotlib import colors, rcParams
-    from scanpy.plotting import palettes
 
     if given is None or len(given) < count or not all(map(colors.is_color_like, given)):
-        choices = rcParams["axes.prop_cycle"].by_key().get("color", []), palettes.default_20, palettes.default_28
-        given = next((choice for choice in choices if len(choice) >= count), palettes.default_102)
+        given = rcParams["axes.prop_cycle"].by_key().get("color", [])
+    if len(given) < count:
+        from scanpy.plotting import palettes  # slow to import
+
+        given = next(
+            (own for own in (palettes.default_20, palettes.default_28) if len(own) >= count), palettes.default_102
+        )
     return colors.to_rgba_array([*(given[group % len(given)] for group in range(count)), _MISSING])

@@ -1,6 +1,5 @@
 """Where cells go on the page."""
 
-import warnings
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -9,12 +8,18 @@ import numpy as np
 from scipy import sparse
 
 from .._log import info
-from ..metrics._sampling import neighbors_of_first, sample_size
+from ..metrics._sampling import sample_size
 from ..metrics._stored import Stored
+from ..ot import nearest_neighbors
 from ..ot._checks import require_choice
+from ..ot._coupling import from_rows
 from ..ot._types import Array
+from ..steps._fuzzy import fuzzy_union, memberships
+from ..steps._layouts import first_layout, umap_layout
 
 Basis = str | tuple[str, str]
+Components = tuple[int, int]
+FIRST_TWO = 1, 2
 _NEIGHBORS, _EPOCHS, _MIN_DIST = 15, 200, 0.5
 _FITTED_CELLS, _CHECKED_EDGES = 50_000, 5000
 
@@ -27,19 +32,21 @@ class Layout:
     name: str
 
 
-def layout(stored: Stored, *, after: bool, basis: Basis, order: Array, max_cells: int | None, seed: int) -> Layout:
+def layout(
+    stored: Stored, *, after: bool, basis: Basis, components: Components, order: Array, max_cells: int | None, seed: int
+) -> Layout:
     """The cells before or after. A UMAP that must be computed takes the first `max_cells` of `order`."""
-    count = sample_size(len(order), max_cells)
-    if isinstance(basis, tuple | list) and len(basis) == 2:
-        return Layout(_plane(stored.points(basis[after])), basis[after])
-    require_choice(basis, ("umap", "pca"), "basis, unless it is a pair of keys of obsm,")
-    key = stored.slots.points if after else stored.slots.start
+    count, is_own = sample_size(len(order), max_cells), isinstance(basis, tuple | list) and len(basis) == 2
+    if not is_own:
+        require_choice(basis, ("umap", "pca"), "basis, unless it is a pair of keys of obsm,")
+    key = basis[after] if is_own else stored.slots.points if after else stored.slots.start
     points = stored.points(key)
-    if points.shape[1] <= 2:
-        return Layout(_plane(points), key)
+    chosen, suffix = _chosen(components, points.shape[1], basis)
+    if is_own or points.shape[1] <= 2:
+        return Layout(_plane(points, chosen), key + suffix)
     # A 3-D result is an embedding already, and a handful of cells have no neighbourhoods.
     if basis == "pca" or points.shape[1] == 3 or count <= _NEIGHBORS:
-        return Layout(_principal_plane(points, order[:_FITTED_CELLS]), "PCA")
+        return Layout(_principal_plane(points, order[:_FITTED_CELLS], chosen), "PCA" + suffix)
     if stored.adata is not None and _has_umap_of(stored.adata, key):
         info(f"using obsm['X_umap'] for obsm[{key!r}]")
         return Layout(_plane(stored.points("X_umap")), "UMAP")
@@ -49,13 +56,25 @@ def layout(stored: Stored, *, after: bool, basis: Basis, order: Array, max_cells
     return Layout(xy, "UMAP" if count == len(points) else f"UMAP of {count:,} of {len(points):,} cells")
 
 
-def _plane(points: Array) -> Array:
-    return np.pad(points[:, :2], ((0, 0), (0, max(2 - points.shape[1], 0))))
+def _chosen(components: Components, count: int, basis: Basis) -> tuple[Components, str]:
+    """The components counted from 0, and what the caption says of them."""
+    if np.array_equal(components, FIRST_TWO):
+        return (0, 1), ""
+    if basis == "umap":
+        raise ValueError('components chooses among PCs or your own coordinates, so pass basis="pca" or keys of obsm.')
+    if np.shape(components) != (2,) or len({*components} & {*range(1, count + 1)}) != 2:
+        raise ValueError(f"components must be two different numbers from 1 to {count}, not {components!r}.")
+    first, second = map(int, components)
+    return (first - 1, second - 1), f", components {first} and {second}"
 
 
-def _principal_plane(points: Array, fitted: Any) -> Array:
+def _plane(points: Array, chosen: Components = (0, 1)) -> Array:
+    return points[:, chosen] if points.shape[1] > 1 else np.pad(points, ((0, 0), (0, 1)))
+
+
+def _principal_plane(points: Array, fitted: Any, chosen: Components = (0, 1)) -> Array:
     sample = points[fitted].astype(float)
-    axes = np.linalg.eigh(np.cov(sample.T, bias=True))[1][:, :-3:-1]
+    axes = np.linalg.eigh(np.cov(sample.T, bias=True))[1][:, ::-1][:, chosen]
     axes *= np.sign(axes[np.abs(axes).argmax(0), [0, 1]])  # so that before and after face the same way
     return points @ axes.astype(points.dtype) - sample.mean(0) @ axes
 
@@ -78,25 +97,8 @@ def _has_umap_of(adata: Any, key: str) -> bool:
 @lru_cache(maxsize=4)
 def _umap(data: bytes, n: int, seed: int) -> Array:
     """Takes the points as bytes so that the next plot of the same cells finds it in the cache."""
-    from umap import UMAP
-
     info(f"computing a UMAP of {n} cells; basis='pca' is quicker")
-    points = np.frombuffer(data, np.float32).reshape(n, -1).copy()
-    indices, distances = neighbors_of_first(points, n, _NEIGHBORS - 1)
-    graph = np.column_stack([np.arange(n), indices]), np.pad(distances, ((0, 0), (1, 0))).astype(np.float32)
-    # The noise parts duplicates, and gives the start an extent in both directions.
-    start = _principal_plane(points, slice(None)) + np.random.default_rng(seed).normal(0, 1e-3, (n, 2))
-    model = UMAP(
-        _NEIGHBORS,
-        min_dist=_MIN_DIST,
-        n_epochs=_EPOCHS,
-        init=start,
-        random_state=seed,
-        n_jobs=1,
-        precomputed_knn=graph,
-        force_approximation_algorithm=True,
-    )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "precomputed_knn")  # that the model cannot place new cells
-        warnings.filterwarnings("ignore", "compatibility_layout")  # that its default will change; either serves
-        return model.fit_transform(points)
+    points, rng = np.frombuffer(data, np.float32).reshape(n, -1), np.random.default_rng(seed)
+    indices, distances = nearest_neighbors(points, k=_NEIGHBORS - 1)
+    graph = fuzzy_union(memberships(from_rows(indices, distances, n), np.zeros(n, int)).astype(np.float32))
+    return umap_layout(graph, first_layout(points, 2, rng), _MIN_DIST, rng, most_epochs=_EPOCHS)

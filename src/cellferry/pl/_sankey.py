@@ -10,12 +10,11 @@ import pandas as pd
 from anndata import AnnData
 
 from .._anndata.course import TEMPORAL, Course, labels_of
-from .._anndata.groups import Groups
+from .._anndata.transitions import Normalize, Transitions
 from ..ot import SparseCoupling
 from ..ot._types import Array
-from ..steps._resampling import shares
-from ..tl._transitions import Normalize, Transitions
-from ._colors import Categories, _palette
+from ..steps._tables import shares
+from ._colors import label_colors
 from ._coupling import coupling
 from ._figure import LITERAL, finish, panels, shortened, widen_for_keys
 
@@ -30,7 +29,7 @@ def sankey(
     label_key: str,
     *,
     times: Any = None,
-    threshold: float = 0.02,
+    min_share: float = 0.02,
     condition: Any = None,
     key: str = TEMPORAL,
     ax: Axes | None = None,
@@ -47,7 +46,7 @@ def sankey(
         As in `cellferry.tl.transition_table`.
     times
         The times to show; by default all.
-    threshold
+    min_share
         Leave out a ribbon that is less than this share at both of its ends.
     ax, show
         As in `integration`.
@@ -64,16 +63,16 @@ def sankey(
     if len(shown) < 2:
         raise ValueError(f"A Sankey diagram needs at least two times, not {times!r}.")
     colors = label_colors(adata, label_key).only(np.isin(codes, shown))
-    heights = [shares(np.bincount(labels.codes[codes == time], minlength=count), (0,)) for time in shown]
+    heights = [shares(np.bincount(labels.codes[codes == time], minlength=count), 0) for time in shown]
     tops = [_stacked(own) for own in heights]
     ribbons, fills = [], []
     for place, span in enumerate(pairwise(shown)):
         table = Transitions.of(course, span, label_key, None).totals()
         masses = table.reindex(index=labels.categories, columns=labels.categories, fill_value=0).to_numpy()
-        forward, backward = shares(masses, (1,)), shares(masses, (0,))
+        forward, backward = shares(masses, 1), shares(masses, 0)
         left, right = forward * heights[place][:, None], backward * heights[place + 1]
         starts, ends = tops[place][:, None] + left.cumsum(1) - left, tops[place + 1] + right.cumsum(0) - right
-        for i, j in np.argwhere((np.maximum(forward, backward) >= threshold) & (masses > 0)):
+        for i, j in np.argwhere((np.maximum(forward, backward) >= min_share) & (masses > 0)):
             ribbons.append(_ribbon(place, (starts[i, j], ends[i, j]), (left[i, j], right[i, j])))
             fills.append(colors.palette[i])
     axes = panels(ax, (1, 1), (max(1.2 * len(shown), 4.5), 4.2))
@@ -90,14 +89,6 @@ def sankey(
     if ax is None:
         widen_for_keys(axes)
     return finish(panel, show)
-
-
-def label_colors(adata: AnnData, label_key: str) -> Categories:
-    """scanpy's colours for the labels of `labels_of`."""
-    labels = labels_of(adata, label_key)
-    named = len(labels.categories) - pd.isna(np.asarray(adata.obs[label_key])).any()
-    palette = _palette(adata.uns.get(f"{label_key}_colors"), named)
-    return Categories(label_key, Groups(labels.codes.astype(int), list(labels.categories)), palette)
 
 
 def _stacked(heights: Array) -> Array:
@@ -137,4 +128,12 @@ def transitions(
     sources, targets = found.labels
     rows = pd.Series(sources[found.rows], name=found.titles[0])
     columns = pd.Series(pd.Categorical(targets.categories, targets.categories), name=found.titles[1])
-    return coupling(SparseCoupling(found.masses), rows, columns, normalize=normalize, cmap=cmap, ax=ax, show=show)
+    return coupling(
+        SparseCoupling(found.masses),
+        labels=rows,
+        target_labels=columns,
+        normalize=normalize,
+        cmap=cmap,
+        ax=ax,
+        show=show,
+    )

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
+from scipy.special import stdtr
 
 from .._anndata.cells import Cells, as_keys, listed
 from .._anndata.course import TEMPORAL, Course
@@ -14,8 +15,8 @@ from .._anndata.expression import Expression, unique_genes
 from ..ot._coupling import safe_inverse
 from ..ot._types import Array
 from ..steps._representation import dense
+from ..steps._significance import adjusted
 from ._trajectories import masses_of, trajectory_weights
-from ._transitions import adjusted
 
 Genes = str | Sequence[str] | None
 _NOISE_DRAWS = 32
@@ -23,7 +24,7 @@ _NOISE_DRAWS = 32
 
 def gene_trends(
     adata: AnnData,
-    cells: Any,
+    group: Any,
     label_key: str | None = None,
     *,
     genes: Genes = None,
@@ -36,7 +37,7 @@ def gene_trends(
 
     Parameters
     ----------
-    adata, cells, label_key, time, condition, key
+    adata, group, label_key, time, condition, key
         As in `ancestors`.
     genes
         Names of genes; by default all.
@@ -49,7 +50,7 @@ def gene_trends(
     """
     course = Course.of(adata, key, condition)
     expression = expression_of(adata, genes, layer)
-    weights = trajectory_weights(course, *course.select(cells, label_key, time))
+    weights = trajectory_weights(course, *course.select(group, label_key, time))
     rows = np.flatnonzero(np.isfinite(weights))
     times, strata = np.unique(course.codes[rows], return_inverse=True)
     means, squares = weighted_sums(expression, _by_stratum(weights[rows], strata, rows, adata.n_obs))
@@ -67,7 +68,7 @@ def gene_trends(
 
 def driver_genes(
     adata: AnnData,
-    cells: Any,
+    group: Any,
     label_key: str | None = None,
     *,
     genes: Genes = None,
@@ -77,13 +78,13 @@ def driver_genes(
     condition: Any = None,
     key: str = TEMPORAL,
 ) -> pd.DataFrame:
-    """Genes whose expression in earlier cells goes with the chance of becoming one of `cells`.
+    """Genes whose expression in earlier cells goes with the chance of becoming a cell of `group`.
 
     Cells are compared only within a time and condition, so a gene that merely changes with time does not count.
 
     Parameters
     ----------
-    adata, cells, label_key, genes, time, layer, condition, key
+    adata, group, label_key, genes, time, layer, condition, key
         As in `gene_trends`.
     source
         The earlier time to look at. By default, all of them.
@@ -93,10 +94,8 @@ def driver_genes(
     For each gene, highest `score` first: the `correlation`, its t `score`, the `pval` and the Benjamini-Yekutieli
     `pval_adj`. The last two are NaN for a gene that does not vary.
     """
-    from scipy.special import stdtr
-
     course = Course.of(adata, key, condition)
-    expression, (end, chosen) = expression_of(adata, genes, layer), course.select(cells, label_key, time)
+    expression, (end, chosen) = expression_of(adata, genes, layer), course.select(group, label_key, time)
     masses = masses_of(course, end, np.column_stack([np.ones(adata.n_obs), chosen]))
     per_mass = np.where(masses[:, 0] > 0, safe_inverse(masses[:, 0]), np.nan)
     fates = masses[:, 1] * per_mass
@@ -131,7 +130,7 @@ def driver_genes(
     pvals = np.where(varies, 2 * stdtr(freedom, -np.abs(scores)), np.nan)
     correlations = covariance * safe_inverse(np.sqrt(spread * yy.sum()))
     # Each gene helped to place the cells, so a null one is a little too sure for the usual adjustment.
-    table = {"correlation": correlations, "score": scores, "pval": pvals, "pval_adj": adjusted(pvals, "by")}
+    table = {"correlation": correlations, "score": scores, "pval": pvals, "pval_adj": adjusted(pvals, dependent=True)}
     return pd.DataFrame(table, expression.genes).sort_values("score", ascending=False, kind="stable")
 
 
@@ -167,9 +166,12 @@ def weighted_sums(expression: Expression, weights: sparse.spmatrix) -> tuple[Arr
     """`weights` times the values, and times their squares."""
     weights, sums = weights.tocsc(), np.zeros((2, weights.shape[0], len(expression.genes)))
     for rows, block in expression.read():
-        values = block.astype(float)
-        sums[0] += dense(weights[:, rows] @ values)
-        sums[1] += dense(weights[:, rows] @ (values.power(2) if sparse.issparse(values) else values**2))
+        own, values = (
+            weights[:, rows].tocsr(),
+            block.astype(float),
+        )  # scipy converts the right factor to the left's form
+        sums[0] += dense(own @ values)
+        sums[1] += dense(own @ (values.power(2) if sparse.issparse(values) else values**2))
     return sums[0], sums[1]
 
 
