@@ -85,7 +85,7 @@ class Translation:
         guides = guides_of(x, sent > 0)
         obsm: dict[str, Array] = {slots.points: projected(coupling, guides, x, y, shared=False).astype(np.float32)}
         obs = {
-            slots.matched: matched_shares(sent * safe_inverse(match.weights)),
+            slots.matched: matched_shares(sent),
             f"{slots.name}_stability": match.stability,
         }
         record = match.details | {"params": self._params(), "n_obs": len(x)}

@@ -11,21 +11,23 @@ from .._log import info, warn
 from ..ot import Cost, Coupling, FactoredGeometry, GromovCoupling, LowRankCoupling, PointCloud
 from ..ot._checks import require_count, require_positive
 from ..ot._gromov.coupling import Lifted
-from ..ot._gromov.descent import Iterate, Method, descend
+from ..ot._gromov.descent import Method, descend
 from ..ot._gromov.problem import GromovProblem
 from ..ot._gromov.search import lend
 from ..ot._gromov.solve import ALPHA, MAX_ITER, finish, no_cost, pose_gromov
-from ..ot._solve import Rho, as_rhos
+from ..ot._near_linear import is_large, near_linear
+from ..ot._sinkhorn import sinkhorn
+from ..ot._solve import _SINKHORN_ITERATIONS, Rho, as_rhos
 from ..ot._threads import serial_blas
 from ..ot._types import Array, Device, Seed
-from ._hypotheses import AMBIGUOUS_BELOW, Hints, Hypothesis, best_hypothesis
+from ._hypotheses import AMBIGUOUS_BELOW, Hints, Hypotheses, hypotheses
 from ._matching import Matching, Pair
 from ._shapes import Shape
 from ._transport import given_cost
 
 GROMOV_PRESETS: dict[str, dict[str, Any]] = {"gw": {"alpha": 1.0}, "fgw": {"alpha": ALPHA}}
-_CHANCE = 0.2
-_TUNED_ON = 3000
+_CHANCE = 0.4
+_SAMPLE = 3000
 _BLUNTEST, _SHARPEST, _BLUR_PER_MISFIT = 0.13, 0.004, 0.3
 _COOLING = 0.75
 _ROUGH = Method(tol=0.02, max_iter=10, max_inner_iter=100)
@@ -38,8 +40,6 @@ class GromovMatch:
 
     coupling: GromovCoupling
     geometries: tuple[FactoredGeometry, FactoredGeometry]
-    weights: Array
-    """The mass that each source cell had to send, before any matching lowered it."""
     stability: Array
     """For each source cell, from 0 if a matching that fits as well sends it elsewhere, to 1."""
     details: dict[str, Any]
@@ -83,17 +83,14 @@ class Gromov(Matching):
         rng, (cost, hints) = np.random.default_rng(self.rng), self._linear(pair)
         with serial_blas():
             shapes = Shape(pair.x, rng), Shape(pair.y, rng)
-            chosen = best_hypothesis(*shapes, hints, self.n_starts, rng)
-            x, y = (shape.plain_geometry() if chosen.rigid else shape.rank_geometry() for shape in shapes)
+            chosen = hypotheses(*shapes, hints, self.n_starts, rng)
             start = chosen.start()
-            a, b = (
-                None if is_held else _weights(masses, chosen.evened)
-                for masses, is_held in zip(start.marginals, held, strict=True)
-            )
-            options: dict[str, Any] = {"epsilon": self.epsilon or _BLUNTEST, "rho": self.rho, "device": self.device}
+            weights = [_weights(masses, chosen.rigid) for masses in start.marginals]
+            x, y = (shape.geometry(own, rigid=chosen.rigid) for shape, own in zip(shapes, weights, strict=True))
+            a, b = (None if is_held else own for own, is_held in zip(weights, held, strict=True))
+            options: dict[str, Any] = {"epsilon": _BLUNTEST, "rho": self.rho, "device": self.device}
             problem = pose_gromov(x, y, cost.banning(*pair.bans), self.alpha, a, b, **options)
-            problem, tuned = self._tune(problem, start, shapes)
-            coupling = finish(problem, descend(problem, tuned, Method(self.tol, self.max_iter)))
+            problem, coupling = self._refined(problem, start, *(shape.shuffled[:_SAMPLE] for shape in shapes))
         gap, moved = chosen.rival
         details = {
             "geometry": "distances" if chosen.rigid else "ranks",
@@ -104,9 +101,7 @@ class Gromov(Matching):
             "converged": coupling.converged,
         }
         _report(chosen, details)
-        groups = chosen.groups[0]
-        offered = problem.base.a if held[0] else groups.weights[groups.codes] / groups.sizes[groups.codes]
-        return GromovMatch(coupling, (x, y), offered, 1 - moved * 0.5 ** ((gap / AMBIGUOUS_BELOW) ** 2), details)
+        return GromovMatch(coupling, (x, y), 1 - moved * 0.5 ** ((gap / AMBIGUOUS_BELOW) ** 2), details)
 
     def _check(self) -> None:
         require_count(self.n_starts, "n_starts")
@@ -132,11 +127,13 @@ class Gromov(Matching):
         cloud = PointCloud(*(pair.features or (pair.x, pair.y)))
         return cloud, replace(hints, features=(cloud.x, cloud.y))
 
-    def _tune(
-        self, problem: GromovProblem, start: LowRankCoupling, shapes: tuple[Shape, Shape]
-    ) -> tuple[GromovProblem, Iterate]:
-        """Cool, on a sample if there are many cells, until the blur is in proportion to the misfit that remains."""
-        rows, columns = (shape.shuffled[:_TUNED_ON] for shape in shapes)
+    def _refined(
+        self, problem: GromovProblem, start: LowRankCoupling, rows: Array, columns: Array
+    ) -> tuple[GromovProblem, GromovCoupling]:
+        """On a sample of the cells, cool until the blur is in proportion to the misfit that remains.
+
+        The sample settles how the two geometries lie on each other, so all the cells need only one linear solve.
+        """
         small = problem.take(rows, columns)
         current = lend(small, LowRankCoupling(start.q[rows], start.r[columns], np.nan, start.convergence))
         epsilon = max(self.epsilon or 0, _BLUNTEST)
@@ -148,9 +145,17 @@ class Gromov(Matching):
             if wanted > _COOLING * epsilon:
                 break
             epsilon *= _COOLING  # fixed steps, so that rounding in the input cannot nudge the result
-        return problem.at(self.epsilon or epsilon), lend(
-            problem, Lifted(end.plan, rows, columns, problem.base.cost.shape)
-        )
+        problem, shape = problem.at(self.epsilon or epsilon), problem.base.cost.shape
+        method, is_whole = Method(self.tol, self.max_iter), shape == end.plan.shape
+        if is_whole:
+            return problem, finish(
+                problem, descend(problem, lend(problem, Lifted(end.plan, rows, columns, shape)), method)
+            )
+        end = descend(small.at(problem.base.epsilon), lend(small, end.plan), method)
+        linear, _ = problem.around(lend(problem, Lifted(end.plan, rows, columns, shape)).summary, penalized=False)
+        plan = (near_linear if is_large(linear) else sinkhorn)(linear, self.tol, _SINKHORN_ITERATIONS)
+        plan.convergence.warn_if_short("The matching of all the cells", "Raise epsilon or tol.")
+        return problem, finish(problem, end._replace(plan=plan))
 
 
 def _require_room(own: Array, other: Array, allowed: float) -> None:
@@ -173,16 +178,11 @@ def _weights(masses: Array, evened: bool) -> Array:
     return weights / weights.sum()
 
 
-def _report(chosen: Hypothesis, details: dict[str, Any]) -> None:
+def _report(chosen: Hypotheses, details: dict[str, Any]) -> None:
     gap, moved = chosen.rival
     info(f"matched by {details['geometry']} at epsilon {details['epsilon']:.2g}, with a distortion of {chosen.fit:.2f}")
     if chosen.fit > _NO_FIT_ABOVE:
         warn(f"The two shapes have little in common (distortion {chosen.fit:.2f}), so the matching may mean nothing.")
-    if chosen.is_loose:
-        warn(
-            f"The cells were matched by plain distances that agree only roughly (distortion {chosen.fit:.2f}). If one "
-            "side has a type that the other lacks, all types may be mismatched. Check with labels or shared features."
-        )
     if details["ambiguous"]:
         warn(
             f"Two different matchings fit about equally well: one that is only {gap:.1%} worse sends "

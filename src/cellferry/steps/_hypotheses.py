@@ -1,23 +1,31 @@
 """Chooses, among the many ways to lay one shape onto another, the one that fits best."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+from scipy.spatial.distance import cdist
+from scipy.special import rel_entr
 
 from ..ot import Convergence, LowRankCoupling
-from ..ot._gromov.screen import Screened, random_starts, screen
+from ..ot._threads import blocks, run_all
 from ..ot._types import Array
-from ._shapes import Groups, Shape, distances
+from ._screen import descended, distortions, random_starts
+from ._shapes import Groups, Shape
 
-_EPSILON, _RIGID_EPSILON, _RHO = 0.08, 0.025, 0.5
-# Real pairs of modalities distort their plain distances by 0.06 and more; copies of one shape by far less.
-_RIGID_BELOW, _RIGID_ADVANTAGE = 0.03, 0.35
-_FEW, _MANY, _FINALISTS = 48, 192, 10
-_EMPHASIS = np.array([0.5, 0.2, 0.3])  # on ranks, plain distances and directions
+Sides = tuple[Groups, Groups]
+Weights = tuple[Array, Array]
+_FEW, _MANY = 40, 96
+_EPSILON, _RIGID_EPSILON = 0.08, 0.025
+_HOTTEST, _SEARCH_RHO = 0.15, 0.5  # a hotter start would herd the descents into a few basins
+_STEPS, _BALANCED_STEPS, _STARTS_A_TASK = 12, 4, 32
+_FINALISTS, _ROUNDS, _STEPS_A_ROUND = 8, 3, 3
+# Both in units of the blur. The price grows as a logarithm: once the shares differ at all, they may differ widely.
+_RHO, _ABUNDANCE_PRICE, _SLIGHT_CHANGE = 3.75, 0.25, 0.1
+# Real pairs of modalities distort their plain distances by more; copies of one shape by less.
+_RIGID_BELOW = 0.025
 _LABEL_PRICE, _AGREEMENT = 2.0, 0.25
-_ALIKE, _DIFFERENT = 0.03, 0.1
+_ALIKE, _DIFFERENT = 0.05, 0.1
 AMBIGUOUS_BELOW = 0.1
 
 
@@ -37,7 +45,7 @@ class Hints:
         """What the hints charge for matching two groups."""
         cost = np.zeros((len(x.weights), len(y.weights)))
         if self.features is not None:
-            cost += distances(x.means(self.features[0]), y.means(self.features[1])) ** 2
+            cost += cdist(x.means(self.features[0]), y.means(self.features[1]), "sqeuclidean")
         elif self.matrix is not None:
             cost += x.means(y.means(self.matrix.T).T)
         cost *= self.weight / (x.weights @ np.abs(cost) @ y.weights or 1)
@@ -55,89 +63,100 @@ class Hints:
 
 
 @dataclass(frozen=True)
-class Hypothesis:
+class Hypotheses:
     """Matchings between the groups of two shapes, best first."""
 
-    rigid: bool
-    groups: tuple[Groups, Groups]
-    found: Screened
-    evened: bool = False
-    """Whether the groups' weights ignore how many cells they have."""
-    doubt: tuple[float, Array] | None = None
-    """A rival that was ruled out only by the cells' abundances."""
+    groups: Sides
+    plans: Array
+    losses: Array
+    fit: float
+    """The distortion of the best."""
 
     @property
-    def fit(self) -> float:
-        """The distortion of the best matching."""
-        return float(self.found.distortions[0])
-
-    @property
-    def is_loose(self) -> bool:
-        """Whether the plain distances were chosen for beating the ranks, without agreeing as copies of one shape do."""
-        return self.rigid and self.fit > _RIGID_BELOW
+    def rigid(self) -> bool:
+        """Whether the plain distances were compared."""
+        return self.groups[0].profiles is None
 
     def start(self) -> LowRankCoupling:
         """The best matching, between the cells."""
-        (x, y), plan = self.groups, self.found.plans[0]
-        own = np.eye(len(plan))[x.codes] * (plan.sum(1) / np.maximum(x.sizes, 1))
-        return LowRankCoupling(own, (plan / np.maximum(y.sizes, 1)).T[y.codes], np.nan, Convergence())
-
-    def moved(self, first: Array, second: Array) -> Array:
-        """How far apart two plans send each group, from 0 to 1: the energy distance over the mean distance."""
-        y, view = self.groups[1], self.groups[1].views[-1]
-        gaps = first / first.sum(-1, keepdims=True) - second / second.sum(-1, keepdims=True)
-        return np.clip(-((gaps @ view) * gaps).sum(-1) / (y.weights @ view @ y.weights or 1), 0, 1)
-
-    def distinct(self, count: int, apart: float) -> list[int]:
-        """The best matchings that each move the cells, on average, at least `apart` from every better one."""
-        plans, kept = self.found.plans, [0]
-        for place in range(1, len(plans)):
-            if len(kept) < count and (self.moved(plans[kept], plans[place]) @ self.groups[0].weights).min() > apart:
-                kept.append(place)
-        return kept
+        (x, y), plan = self.groups, self.plans[0]
+        own = np.eye(len(plan))[x.codes] * (plan.sum(1) / x.sizes)
+        return LowRankCoupling(own, (plan / y.sizes).T[y.codes], np.nan, Convergence())
 
     @cached_property
     def rival(self) -> tuple[float, Array]:
         """The best matching that differs: how much worse it fits, and how far it moves each source cell."""
-        if self.doubt is not None:
-            return self.doubt
-        (best, *others), found, codes = self.distinct(2, _DIFFERENT), self.found, self.groups[0].codes
+        (_, *others), codes = _distinct(self.groups, self.plans, 2, _DIFFERENT), self.groups[0].codes
         if not others:
             return np.inf, np.zeros(len(codes))
-        gap = (found.losses[others[0]] - found.losses[best]) / max(self.fit, _RIGID_BELOW)
-        return float(gap), self.moved(found.plans[others[0]], found.plans[best])[codes]
+        gap = (self.losses[others[0]] - self.losses[0]) / max(self.fit, _RIGID_BELOW)
+        return float(gap), _moved(self.groups[1], self.plans[others[0]], self.plans[0])[codes]
 
 
-def best_hypothesis(x: Shape, y: Shape, hints: Hints, n_starts: int, rng: np.random.Generator) -> Hypothesis:
-    """Compare ranks and directions, unless the plain distances themselves agree.
-
-    Those do not depend on how many cells each type has, so abundances then only break ties.
-    """
-
-    def tried(groups: tuple[Groups, Groups], rigid: bool, starts: Array | None = None) -> Hypothesis:
-        views, weights = (groups[0].views, groups[1].views), (groups[0].weights, groups[1].weights)
-        # Where plain distances agree at all, the right matching has a wide basin.
-        plans = random_starts(*weights, 1 + n_starts // 4 if rigid else n_starts, rng) if starts is None else starts
-        options: dict[str, Any] = {
-            "epsilon": _RIGID_EPSILON if rigid else _EPSILON,
-            "rho": _RHO,
-            "emphasis": np.ones(1) if rigid else _EMPHASIS,
-        }
-        return Hypothesis(
-            rigid, groups, screen(views, weights, hints.between(*groups), plans, anneal=starts is None, **options)
-        )
-
-    coarse, plain = tried((x.relative(_FEW), y.relative(_FEW)), rigid=False), (x.rigid(_FEW), y.rigid(_FEW))
-    even = tried((plain[0].evened(), plain[1].evened()), rigid=True)
-    if even.fit < max(_RIGID_BELOW, _RIGID_ADVANTAGE * coarse.fit):
-        counted = tried(plain, rigid=True)
-        agree = even.moved(even.found.plans[0], counted.found.plans[0]) @ even.groups[0].weights < _ALIKE
-        if agree or (even.rival[0] < AMBIGUOUS_BELOW and counted.fit < _RIGID_BELOW):
-            return replace(counted, doubt=even.rival)
-        return replace(even, evened=True)
-    # Coarse groups misjudge a close race, so the finalists run again on finer ones.
-    fine = x.relative(_MANY), y.relative(_MANY)
-    into = [rough.overlap(exact) for rough, exact in zip(coarse.groups, fine, strict=True)]
-    return tried(
-        fine, rigid=False, starts=into[0].T @ coarse.found.plans[coarse.distinct(_FINALISTS, _ALIKE)] @ into[1]
+def hypotheses(x: Shape, y: Shape, hints: Hints, n_starts: int, rng: np.random.Generator) -> Hypotheses:
+    """Compare the views that survive a change of assay, unless the plain distances themselves agree."""
+    # Where those agree at all, the right matching has a wide basin.
+    plain = x.groups(_FEW, rigid=True), y.groups(_FEW, rigid=True)
+    evened = plain[0].evened, plain[1].evened
+    finalists = _finalists(plain, evened, hints, 1 + n_starts // 4, _RIGID_EPSILON, rng)
+    rigid = _ranked(plain, evened, hints, finalists, _RIGID_EPSILON)
+    if rigid.fit < _RIGID_BELOW:
+        return rigid
+    coarse, fine = ((x.groups(count, rigid=False), y.groups(count, rigid=False)) for count in (_FEW, _MANY))
+    finalists = np.concatenate(
+        [
+            _finalists(coarse, weights, hints, (n_starts + 1) // 2, _EPSILON, rng)
+            for weights in ((coarse[0].weights, coarse[1].weights), (coarse[0].evened, coarse[1].evened))
+        ]
     )
+    # Coarse groups misjudge a close race.
+    finalists = coarse[0].overlap(fine[0]).T @ finalists @ coarse[1].overlap(fine[1])
+    return _ranked(fine, (fine[0].weights, fine[1].weights), hints, finalists, _EPSILON)
+
+
+def _finalists(
+    groups: Sides, weights: Weights, hints: Hints, n_starts: int, epsilon: float, rng: np.random.Generator
+) -> Array:
+    """The best distinct ends of annealed descents, on the shapes as they look under these weights."""
+    x, y = (side.views(own[None]) for side, own in zip(groups, weights, strict=True))
+    starts, cost = random_starts(*weights, n_starts, rng), hints.between(*groups)
+    # Until a start has spread over both sets, relaxed marginals would let it match only a corner of them.
+    blurs = np.geomspace(_HOTTEST, epsilon, _STEPS).tolist()
+    steps = [(blur, np.inf if step < _BALANCED_STEPS else _SEARCH_RHO) for step, blur in enumerate(blurs)]
+    parts = blocks(n_starts, _STARTS_A_TASK)
+    plans = np.concatenate(run_all(lambda part: descended(x, y, weights, cost, starts[part], steps), parts))
+    plans = plans[np.argsort(distortions(x, y, plans) + (cost * plans).sum((1, 2)), kind="stable")]
+    return plans[_distinct(groups, plans, _FINALISTS, _ALIKE)]
+
+
+def _ranked(groups: Sides, weights: Weights, hints: Hints, starts: Array, epsilon: float) -> Hypotheses:
+    """Judge each matching on the shapes as they look once it has made the two sides' shares of the types agree."""
+    cost, steps = hints.between(*groups), [(epsilon, _RHO * epsilon)] * _STEPS_A_ROUND
+
+    def settled(part: slice) -> tuple[Array, Array]:
+        plans = starts[part]
+        for _ in range(_ROUNDS):
+            plans = descended(groups[0].views(plans.sum(2)), groups[1].views(plans.sum(1)), weights, cost, plans, steps)
+        return plans, distortions(groups[0].views(plans.sum(2)), groups[1].views(plans.sum(1)), plans)
+
+    plans, fits = map(np.concatenate, zip(*run_all(settled, blocks(len(starts), _FINALISTS // 2)), strict=True))
+    changes = rel_entr(plans.sum(2), weights[0]).sum(1) + rel_entr(plans.sum(1), weights[1]).sum(1)
+    losses = fits + (cost * plans).sum((1, 2)) + _ABUNDANCE_PRICE * epsilon * np.log1p(changes / _SLIGHT_CHANGE)
+    order = np.argsort(losses, kind="stable")
+    return Hypotheses(groups, plans[order].astype(float), losses[order], float(fits[order[0]]))
+
+
+def _moved(targets: Groups, first: Array, second: Array) -> Array:
+    """How far apart two plans send each group, from 0 to 1: the energy distance over the mean distance."""
+    gaps = first / first.sum(-1, keepdims=True) - second / second.sum(-1, keepdims=True)
+    mean = targets.weights @ targets.gaps @ targets.weights
+    return np.clip(-((gaps @ targets.gaps) * gaps).sum(-1) / (mean or 1), 0, 1)
+
+
+def _distinct(groups: Sides, plans: Array, count: int, apart: float) -> list[int]:
+    """The first plans that each move the cells, on average, at least `apart` from every earlier one."""
+    kept, left = [], np.arange(len(plans))
+    while len(left) and len(kept) < count:
+        kept.append(left[0])
+        left = left[_moved(groups[1], plans[left], plans[left[0]]) @ groups[0].weights > apart]
+    return kept

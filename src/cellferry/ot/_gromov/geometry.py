@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from copy import copy
 from typing import Any, Literal, get_args
 
@@ -151,14 +152,22 @@ class MatrixGeometry(Geometry):
 
     def _leading(self, rank: int, dtype: Any, rounds: int) -> tuple[Geometry, float]:
         """The leading eigenvectors by random projection, and the share of the sum of squares that they hold."""
-        span = np.random.default_rng(0).standard_normal((len(self), rank), dtype)
-        for _ in range(rounds):
-            span = orthonormal(self.apply(span))
-        values, axes = np.linalg.eigh((span.T @ self.apply(span)).astype(float))
-        if not (kept := np.abs(values) > 1e-7 * np.abs(values).max()).any():
+        values, axes = leading_axes(self.apply, len(self), rank, dtype, rounds)
+        if not len(values):
             return self, 0.0
-        factored = FactoredGeometry(span @ axes[:, kept] * np.sqrt(len(self)), np.diag(values[kept] / len(self)))
-        return factored, float(values[kept] @ values[kept] / self.apply_squared(np.ones(len(self))).sum())
+        factored = FactoredGeometry(axes * np.sqrt(len(self)), np.diag(values / len(self)))
+        return factored, float(values @ values / self.apply_squared(np.ones(len(self))).sum())
+
+
+def leading_axes(apply: Callable[[Array], Array], n: int, rank: int, dtype: Any, rounds: int) -> tuple[Array, Array]:
+    """Up to `rank` eigenvalues of a symmetric operator, largest in size first, and their vectors."""
+    span = np.random.default_rng(0).standard_normal((n, min(n, rank)), dtype)
+    for _ in range(rounds):
+        span = orthonormal(apply(span))
+    values, axes = np.linalg.eigh((span.T @ apply(span)).astype(float))
+    sizes = np.abs(values)
+    kept = np.argsort(-sizes)[: np.count_nonzero(sizes > max(1e-7, 50 * np.finfo(dtype).eps) * sizes.max())]
+    return values[kept], span @ axes[:, kept]
 
 
 def matmul(left: Array, right: Array) -> Array:
