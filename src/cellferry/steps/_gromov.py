@@ -15,9 +15,7 @@ from ..ot._gromov.descent import Method, descend
 from ..ot._gromov.problem import GromovProblem
 from ..ot._gromov.search import lend
 from ..ot._gromov.solve import ALPHA, MAX_ITER, finish, no_cost, pose_gromov
-from ..ot._near_linear import is_large, near_linear
-from ..ot._sinkhorn import sinkhorn
-from ..ot._solve import _SINKHORN_ITERATIONS, Rho, as_rhos
+from ..ot._solve import Rho, as_rhos, solve_entropic
 from ..ot._threads import serial_blas
 from ..ot._types import Array, Device, Seed
 from ._hypotheses import AMBIGUOUS_BELOW, Hints, Hypotheses, hypotheses
@@ -26,7 +24,7 @@ from ._shapes import Shape
 from ._transport import given_cost
 
 GROMOV_PRESETS: dict[str, dict[str, Any]] = {"gw": {"alpha": 1.0}, "fgw": {"alpha": ALPHA}}
-_CHANCE = 0.4
+_CHANCE = 0.7  # as a logarithm: twofold
 _SAMPLE = 3000
 _BLUNTEST, _SHARPEST, _BLUR_PER_MISFIT = 0.13, 0.004, 0.3
 _COOLING = 0.75
@@ -153,8 +151,7 @@ class Gromov(Matching):
             )
         end = descend(small.at(problem.base.epsilon), lend(small, end.plan), method)
         linear, _ = problem.around(lend(problem, Lifted(end.plan, rows, columns, shape)).summary, penalized=False)
-        plan = (near_linear if is_large(linear) else sinkhorn)(linear, self.tol, _SINKHORN_ITERATIONS)
-        plan.convergence.warn_if_short("The matching of all the cells", "Raise epsilon or tol.")
+        plan = solve_entropic(linear, self.tol, None, may_sample=True)
         return problem, finish(problem, end._replace(plan=plan))
 
 

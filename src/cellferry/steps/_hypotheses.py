@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial.distance import cdist
@@ -16,17 +17,27 @@ from ._shapes import Groups, Shape
 Sides = tuple[Groups, Groups]
 Weights = tuple[Array, Array]
 _FEW, _MANY = 40, 96
-_EPSILON, _RIGID_EPSILON = 0.08, 0.025
 _HOTTEST, _SEARCH_RHO = 0.15, 0.5  # a hotter start would herd the descents into a few basins
 _STEPS, _BALANCED_STEPS, _STARTS_A_TASK = 12, 4, 32
-_FINALISTS, _ROUNDS, _STEPS_A_ROUND = 8, 3, 3
-# Both in units of the blur. The price grows as a logarithm: once the shares differ at all, they may differ widely.
-_RHO, _ABUNDANCE_PRICE, _SLIGHT_CHANGE = 3.75, 0.25, 0.1
+_FINALISTS, _ROUNDS, _STEPS_A_ROUND = 6, 3, 3
+_SLIGHT_CHANGE = 0.1
 # Real pairs of modalities distort their plain distances by more; copies of one shape by less.
-_RIGID_BELOW = 0.025
+_RIGID_BELOW = 0.02
 _LABEL_PRICE, _AGREEMENT = 2.0, 0.25
 _ALIKE, _DIFFERENT = 0.05, 0.1
 AMBIGUOUS_BELOW = 0.1
+
+
+class _Tuning(NamedTuple):
+    rough: float
+    """The blur of the search, and `fine` that of the finalists."""
+    fine: float
+    rho: float
+    price: float
+    """Of changing the shares. It grows as a logarithm: once they differ at all, they may differ widely."""
+
+
+_RELATIVE, _RIGID = _Tuning(0.08, 0.08, 0.3, 0.02), _Tuning(0.025, 0.01, 0.06, 0.006)
 
 
 @dataclass(frozen=True)
@@ -98,30 +109,32 @@ def hypotheses(x: Shape, y: Shape, hints: Hints, n_starts: int, rng: np.random.G
     # Where those agree at all, the right matching has a wide basin.
     plain = x.groups(_FEW, rigid=True), y.groups(_FEW, rigid=True)
     evened = plain[0].evened, plain[1].evened
-    finalists = _finalists(plain, evened, hints, 1 + n_starts // 4, _RIGID_EPSILON, rng)
-    rigid = _ranked(plain, evened, hints, finalists, _RIGID_EPSILON)
-    if rigid.fit < _RIGID_BELOW:
+    guesses = [evened, *_less_an_outlier(plain)]
+    starts = np.concatenate([_finalists(plain, guess, hints, 1 + n_starts // 10, _RIGID, rng) for guess in guesses])
+    if (rigid := _ranked(plain, evened, hints, starts, _RIGID)).fit < _RIGID_BELOW:
         return rigid
     coarse, fine = ((x.groups(count, rigid=False), y.groups(count, rigid=False)) for count in (_FEW, _MANY))
-    finalists = np.concatenate(
-        [
-            _finalists(coarse, weights, hints, (n_starts + 1) // 2, _EPSILON, rng)
-            for weights in ((coarse[0].weights, coarse[1].weights), (coarse[0].evened, coarse[1].evened))
-        ]
-    )
+    guesses = [(coarse[0].weights, coarse[1].weights), (coarse[0].evened, coarse[1].evened), *_less_an_outlier(coarse)]
+    starts = np.concatenate([_finalists(coarse, guess, hints, (n_starts + 3) // 4, _RELATIVE, rng) for guess in guesses])
     # Coarse groups misjudge a close race.
-    finalists = coarse[0].overlap(fine[0]).T @ finalists @ coarse[1].overlap(fine[1])
-    return _ranked(fine, (fine[0].weights, fine[1].weights), hints, finalists, _EPSILON)
+    starts = starts[_distinct(coarse, starts, len(starts), _ALIKE)]
+    starts = coarse[0].overlap(fine[0]).T @ starts @ coarse[1].overlap(fine[1])
+    return _ranked(fine, (fine[0].weights, fine[1].weights), hints, starts, _RELATIVE)
+
+
+def _less_an_outlier(groups: Sides) -> list[Weights]:
+    """A distant type that only one side has would bend that side's whole shape, so each is also tried without one."""
+    return [(groups[0].trimmed, groups[1].evened), (groups[0].evened, groups[1].trimmed)]
 
 
 def _finalists(
-    groups: Sides, weights: Weights, hints: Hints, n_starts: int, epsilon: float, rng: np.random.Generator
+    groups: Sides, weights: Weights, hints: Hints, n_starts: int, tuning: _Tuning, rng: np.random.Generator
 ) -> Array:
     """The best distinct ends of annealed descents, on the shapes as they look under these weights."""
     x, y = (side.views(own[None]) for side, own in zip(groups, weights, strict=True))
     starts, cost = random_starts(*weights, n_starts, rng), hints.between(*groups)
     # Until a start has spread over both sets, relaxed marginals would let it match only a corner of them.
-    blurs = np.geomspace(_HOTTEST, epsilon, _STEPS).tolist()
+    blurs = np.geomspace(_HOTTEST, tuning.rough, _STEPS).tolist()
     steps = [(blur, np.inf if step < _BALANCED_STEPS else _SEARCH_RHO) for step, blur in enumerate(blurs)]
     parts = blocks(n_starts, _STARTS_A_TASK)
     plans = np.concatenate(run_all(lambda part: descended(x, y, weights, cost, starts[part], steps), parts))
@@ -129,9 +142,9 @@ def _finalists(
     return plans[_distinct(groups, plans, _FINALISTS, _ALIKE)]
 
 
-def _ranked(groups: Sides, weights: Weights, hints: Hints, starts: Array, epsilon: float) -> Hypotheses:
+def _ranked(groups: Sides, weights: Weights, hints: Hints, starts: Array, tuning: _Tuning) -> Hypotheses:
     """Judge each matching on the shapes as they look once it has made the two sides' shares of the types agree."""
-    cost, steps = hints.between(*groups), [(epsilon, _RHO * epsilon)] * _STEPS_A_ROUND
+    cost, steps = hints.between(*groups), [(tuning.fine, tuning.rho)] * _STEPS_A_ROUND
 
     def settled(part: slice) -> tuple[Array, Array]:
         plans = starts[part]
@@ -139,9 +152,9 @@ def _ranked(groups: Sides, weights: Weights, hints: Hints, starts: Array, epsilo
             plans = descended(groups[0].views(plans.sum(2)), groups[1].views(plans.sum(1)), weights, cost, plans, steps)
         return plans, distortions(groups[0].views(plans.sum(2)), groups[1].views(plans.sum(1)), plans)
 
-    plans, fits = map(np.concatenate, zip(*run_all(settled, blocks(len(starts), _FINALISTS // 2)), strict=True))
+    plans, fits = map(np.concatenate, zip(*run_all(settled, blocks(len(starts), _FINALISTS)), strict=True))
     changes = rel_entr(plans.sum(2), weights[0]).sum(1) + rel_entr(plans.sum(1), weights[1]).sum(1)
-    losses = fits + (cost * plans).sum((1, 2)) + _ABUNDANCE_PRICE * epsilon * np.log1p(changes / _SLIGHT_CHANGE)
+    losses = fits + (cost * plans).sum((1, 2)) + tuning.price * np.log1p(changes / _SLIGHT_CHANGE)
     order = np.argsort(losses, kind="stable")
     return Hypotheses(groups, plans[order].astype(float), losses[order], float(fits[order[0]]))
 

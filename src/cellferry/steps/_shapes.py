@@ -107,6 +107,14 @@ class Groups:
             weights /= weights.sum()
         return weights
 
+    @cached_property
+    def trimmed(self) -> Array:
+        """`evened`, but with next to no weight on the region that lies farthest from the rest."""
+        apart = _distances(*self.levels.products(self.evened[None]))[0]
+        farthest = apart[(apart @ self.evened).argmax()]
+        weights = self.evened * np.where(farthest < 0.7 * farthest @ self.evened, 1e-3, 1)
+        return weights / weights.sum()
+
     def means(self, values: Any) -> Any:
         """Each group's mean of the cells' values."""
         return sparse.csr_matrix((1 / self.sizes[self.codes], (self.codes, np.arange(len(self.codes))))) @ values
