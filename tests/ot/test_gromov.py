@@ -275,6 +275,14 @@ def test_large_stored_geometries_end_where_exact_products_would(options, monkeyp
     assert plan.loss.total < truth.loss.total + (0.02 if "rank" in options else 1e-3) * plan.mean_cost
 
 
+def test_a_start_found_on_a_sample_ends_as_low(monkeypatch):
+    x, y = mixture(400), mixture(420, seed=1)
+    truth = solve_gromov(x, y, features=(x[:, :2], y[:, :2]))
+    monkeypatch.setattr("cellferry.ot._gromov.solve._SAMPLED_ABOVE", 100)
+    monkeypatch.setattr("cellferry.ot._gromov.search._SAMPLE", 100)
+    assert solve_gromov(x, y, features=(x[:, :2], y[:, :2])).loss.total == pytest.approx(truth.loss.total, rel=1e-3)
+
+
 def test_labels_are_never_crossed():
     x, y, own, other = mixture(40), mixture(40, seed=3), np.arange(40) % 2, np.arange(40) // 20
     plan = solve_gromov(x, y, cost=PointCloud(x, y).within_labels(own, other), alpha=1)

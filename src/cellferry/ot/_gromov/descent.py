@@ -116,10 +116,13 @@ def step(problem: GromovProblem, current: Iterate, method: Method, tol: float) -
     mass = float(plan.marginals[0].sum())
     if not base.is_balanced:
         if not mass > 0 or np.sqrt(mass * fixed.mass) < _LIGHTEST:
-            raise ValueError("The plan lost all its mass: leaving every point unmatched costs less. Raise rho.")
+            raise ValueError(
+                "The plan lost all its mass: at this rho, leaving every point unmatched costs less than the linear "
+                "term of any match. Raise rho or alpha."
+            )
         # Only the product of the two masses matters to the quadratic terms, and the bound holds them equal.
         plan = _scaled(plan, np.sqrt(fixed.mass / mass))
-    summary = problem.summarize(problem.stored(plan))
+    summary = problem.summarize(problem.stored(plan), None if last is None else fixed)
     if isinstance(plan, EntropicCoupling):
         f, g = plan.potentials
         paid = problem.price(fixed, summary) + shift * summary.mass

@@ -20,7 +20,8 @@ from .._threads import blocks, run_all
 from .._types import Array, Device
 
 GeometryMetric = Literal["sqeuclidean", "euclidean", "cosine", "correlation", "geodesic", "precomputed"]
-_SKETCH_FROM, _ROUGH_RANK, _EXACT_RANK, _PROBES = 512, 30, 64, 6
+_SKETCH_FROM, _ROUGH_RANK, _EXACT_RANK = 512, 46, 64
+_FIRST_PROBES, _PROBES = 32, 6
 
 
 class Geometry(ABC):
@@ -186,11 +187,12 @@ def carried(x: Geometry, plan: Array, y: Geometry, error: float) -> Array:
     """Dx P Dy, to a root mean square `error`.
 
     Three smoothing operators in a row leave little but a few directions, which random projections find at a
-    fraction of the price. Further projections measure what they miss, and if it is too much the product is exact.
+    fraction of the price. Further projections measure what they miss, and while it is too much they double.
     """
-    if min(plan.shape) >= _SKETCH_FROM:
-        probes = np.random.default_rng(0).standard_normal((len(y), _EXACT_RANK), plan.dtype)
-        images = x.apply(matmul(plan, y.apply(probes)))
+    rng, images = np.random.default_rng(0), np.empty((len(x), 0), plan.dtype)
+    while min(plan.shape) >= _SKETCH_FROM and images.shape[1] < min(plan.shape) / 20:
+        probes = rng.standard_normal((len(y), max(_FIRST_PROBES, images.shape[1])), plan.dtype)
+        images = np.hstack([images, x.apply(matmul(plan, y.apply(probes)))])
         span, spare = orthonormal(images[:, :-_PROBES]), images[:, -_PROBES:]
         if np.sum((spare - span @ (span.T @ spare)) ** 2, dtype=float) <= error**2 * plan.size * _PROBES:
             return matmul(span, y.apply(matmul(plan.T, x.apply(span))).T)

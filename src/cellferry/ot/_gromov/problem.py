@@ -112,8 +112,11 @@ class GromovProblem:
         base = replace(self.base, cost=self.base.cost.take(rows, columns), a=a, b=b)
         return replace(self, x=self.x.take(rows), y=self.y.take(columns), base=base)
 
-    def summarize(self, plan: Coupling, *, priced: bool = True) -> Summary:
-        """One pass over a plan. Unless it is `priced`, its cost counts as 0."""
+    def summarize(self, plan: Coupling, near: Summary | None = None, *, priced: bool = True) -> Summary:
+        """One pass over a plan. Unless it is `priced`, its cost counts as 0.
+
+        With stored geometries, only the change from a `near` plan is carried, which takes far fewer directions.
+        """
         (rows, columns), cost, linear = plan.marginals, self.base.cost, 0.0
         priced = priced and self.linear_weight > 0
         on_factors = priced and self._cost_is_factored and not isinstance(plan, SparseCoupling)
@@ -129,7 +132,9 @@ class GromovProblem:
             image = self.y.apply(seen) @ core
         else:
             seen = self._dense(plan)
-            image = carried(self.x, seen, self.y, self.slack / (4 * self.quadratic_weight or 1))
+            error = self.slack / (4 * self.quadratic_weight or 1)
+            image = carried(self.x, seen if near is None else seen - near.seen, self.y, error)
+            image += 0 if near is None else near.image
         if on_factors:
             assert isinstance(cost, FactoredCost)
             products = np.einsum("id,id", cost.left, plan.pull(cost.right) if pulled is None else pulled)
@@ -146,20 +151,17 @@ class GromovProblem:
 
     def change(self, old: Summary, new: Summary) -> float:
         """The share of the mass that moved, as far as the geometries can tell."""
-        moved = float(
-            sum(
-                np.abs(new.seen[rows] - old.seen[rows]).sum()
-                for rows in blocks(len(new.seen), 2**16 // new.seen.shape[1])
-            )
-        )
+        moved = float(sum(np.abs(new.seen[rows] - old.seen[rows]).sum() for rows in _strips(new.seen)))
         if self._side is None:
             return moved / new.mass
         return moved / ((new.columns if self._side == "y" else new.rows) @ np.abs(self._factors[0]).sum(1) or 1)
 
     def bend(self, old: Summary, new: Summary) -> float:
         """The loss's curvature from one plan to the other. It is never positive for Euclidean geometries."""
-        gap = Summary(*(getattr(new, part.name) - getattr(old, part.name) for part in fields(old)))
-        return self.quadratic_weight * gap.distortion(gap)
+        cross = sum(np.vdot(new.image[i] - old.image[i], new.seen[i] - old.seen[i]) for i in _strips(new.seen))
+        rows = (new.row_squares - old.row_squares) @ (new.rows - old.rows)
+        columns = (new.column_squares - old.column_squares) @ (new.columns - old.columns)
+        return self.quadratic_weight * float(rows + columns - 2 * cross)
 
     def price(self, fixed: Summary, plan: Summary) -> float:
         """⟨K, P⟩ for the linear cost K around `fixed`, less the part that all pairs share."""
@@ -296,6 +298,11 @@ class GromovProblem:
     def _pairs(self) -> tuple[Array, Array]:
         assert self.support is not None
         return np.repeat(np.arange(self.support.shape[0]), np.diff(self.support.indptr)), self.support.indices
+
+
+def _strips(matrix: Array) -> list[slice]:
+    """Runs of rows that stay in cache."""
+    return blocks(len(matrix), 2**16 // matrix.shape[1])
 
 
 def _information(masses: Array, weights: Array) -> float:

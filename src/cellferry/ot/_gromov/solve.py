@@ -28,6 +28,7 @@ EPSILON = 0.02
 ALPHA = 0.5
 MAX_ITER = 500
 _SHARPEST_FOR_FLOAT32 = 1e-3
+_SAMPLED_ABOVE = 10_000  # points on each side, past which the start is found on a sample
 
 
 def solve_gromov(
@@ -126,7 +127,8 @@ def solve_gromov(
         if divergence == "l2" and n_partners is None and problem.support is None:
             require_room(problem.base.cost.shape)
         if init is None:
-            coarse = n_partners is not None or rank is not None
+            is_large = problem.base.cost.is_dense and min(problem.base.cost.shape) > _SAMPLED_ABOVE
+            coarse = n_partners is not None or rank is not None or is_large
             start = approach(problem, method, n_starts, np.random.default_rng(rng), coarse=coarse)
         else:
             start = lend(problem, _as_plan(init, problem))
