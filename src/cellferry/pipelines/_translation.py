@@ -11,6 +11,7 @@ from scipy import sparse
 
 from .._anndata.cells import Cells, Design, listed
 from .._anndata.expression import Expression, shared_genes, unique_genes
+from .._anndata.plans import Plan, as_slots
 from .._anndata.results import Slots, require_writable, write
 from .._anndata.space import Representation
 from .._settings import settings
@@ -31,9 +32,8 @@ T = TypeVar("T")
 Either: TypeAlias = T | tuple[T, T]
 """One value for both modalities, or a tuple of the source's and the target's."""
 Names = bool | Sequence[str]
-_TOOL = "Translation"
+_TOOL, _TARGET = "Translation", "Translation (as its target)"
 _FEWEST_CELLS = 5
-_JOINT_DIMS = 10
 
 
 @dataclass(kw_only=True)
@@ -66,7 +66,7 @@ class Translation:
     """After `fit`, source cells × target cells in the inputs' order."""
 
     def fit(self, source: AnnData, target: AnnData) -> Self:
-        """Match the two modalities, and write the result into `source`; with `joint`, also into `target`."""
+        """Match the two modalities, and write the result into `source`, and its end of the coupling into `target`."""
         cells, slots = (
             Cells.of([source, target]),
             Slots.of(self.default_key if self.key_added is None else self.key_added),
@@ -85,26 +85,22 @@ class Translation:
         guides = guides_of(x, sent > 0)
         obsm: dict[str, Array] = {slots.points: projected(coupling, guides, x, y, shared=False).astype(np.float32)}
         obs = {
-            slots.matched: matched_shares(sent),
-            f"{slots.name}_stability": match.stability,
+            slots.matched: matched_shares(sent).astype(np.float32),
+            f"{slots.name}_stability": match.stability.astype(np.float32),
         }
-        record = match.details | {"params": self._params(), "n_obs": len(x)}
+        plan = Plan("source", "target", np.arange(len(x)), np.arange(len(x), len(cells)), coupling)
+        record, both = as_slots([plan], slots, len(cells))
+        record["params"] = self._params()
+        own = record | match.details
         if wanted is not None:
             obsm[slots.imputed] = _imputed(coupling, guides, _expression(sides[1], readers[1], wanted))
-            record["imputed_features"] = target.var_names[wanted].to_numpy(object)
+            own["imputed_features"] = target.var_names[wanted].to_numpy(object)
         if self.joint:
-            own, other = joint_embedding(coupling, match.geometries[0].basis, match.geometries[1].basis, _JOINT_DIMS)
-            obsm[slots.joint] = own
-            record_of_target = {"params": self._params(), "n_obs": len(y)}
-            write(sides[1], Slots.of(slots.joint), _TOOL, record_of_target, obsm={slots.joint: other})
-        write(
-            sides[0],
-            slots,
-            _TOOL,
-            record,
-            obsm=obsm,
-            obs={key: values.astype(np.float32) for key, values in obs.items()},
-        )
+            bases = (geometry.basis for geometry in match.geometries)
+            both[slots.joint] = np.concatenate(joint_embedding(coupling, *bases))
+        ends = [{key: values[rows] for key, values in both.items()} for rows in cells.slices]
+        write(sides[1], slots, _TARGET, record, obsm=ends[1])
+        write(sides[0], slots, _TOOL, own, obsm=obsm | ends[0], obs=obs)
         self.coupling_ = coupling
         return self
 
@@ -122,12 +118,10 @@ class Translation:
 
     def _check(self, cells: Cells, slots: Slots, readers: list[Representation]) -> None:
         require_writable(Cells.of(cells.parts[0]), slots, _TOOL)
-        if self.joint:
-            require_writable(Cells.of(cells.parts[1]), Slots.of(slots.joint), _TOOL)
+        require_writable(Cells.of(cells.parts[1]), slots, _TARGET)
         if min(part.n_obs for part in cells.parts) < _FEWEST_CELLS:
             raise ValueError(f"Each modality needs at least {_FEWEST_CELLS} cells to have a shape.")
-        written = [slots.joint] * self.joint
-        if readers[0].use_rep in (slots.points, *written) or readers[1].use_rep in written:
+        if readers[0].use_rep in (slots.points, slots.joint) or readers[1].use_rep == slots.joint:
             raise ValueError(f"The result {slots.name!r} would overwrite its own input. Pass another key_added.")
         if self.shared is False and self.alpha not in (None, 1):
             raise ValueError("alpha weighs the shapes against shared features, so it needs shared=.")
