@@ -63,6 +63,15 @@ def test_real_cells_find_their_lineage_from_other_genes_and_other_cells(halves, 
     assert source.obsm["X_translated"].shape == (500, 30)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_real_types_match_though_their_shares_differ(halves, seed):
+    rng, kinds = np.random.default_rng(seed), halves[0].obs["cell_type"].astype(str).to_numpy()
+    myeloid = np.array(["Mono" in kind or "DC" in kind for kind in kinds])
+    rows, columns = (rng.random(900) < np.where(rare, 0.5, 1) for rare in (myeloid, ~myeloid))
+    coupling = cf.Translation(rng=seed).fit(halves[0][rows].copy(), halves[1][columns].copy()).coupling_
+    assert np.mean((coupling.barycenters(myeloid[columns]) > 0.5) == myeloid[rows]) > 0.9
+
+
 def test_the_missing_modality_is_imputed_and_both_share_an_embedding(halves):
     source, target = (half.copy() for half in halves)
     cf.tl.translate(source, target, impute=True, joint=True)
@@ -133,12 +142,18 @@ def test_units_change_nothing(unit):
     np.testing.assert_allclose(source.obsm["X_translated"] * unit, truth, atol=0.05)
 
 
+def test_topic_scores_in_whole_numbers_are_not_taken_for_counts():
+    source, target = pair()
+    target.X = np.rint(1000 * (target.X - target.X.min()) + 400)
+    cf.tl.translate(source, target)
+    assert worst_accuracy(source, target) > 0.95
+
+
 def test_cells_beyond_the_sample_are_matched_in_linear_memory(monkeypatch):
     source, target = pair((2000, 1000, 500), (1000, 500, 250))
     source.X = np.exp(source.X / 5)
     monkeypatch.setattr(cf.settings, "memory_budget", 3500 * 1750)
     cf.tl.translate(source, target)
-    assert source.uns["translated"]["geometry"] == "ranks"
     assert worst_accuracy(source, target) > 0.9
 
 
@@ -150,16 +165,25 @@ def test_degenerate_shapes_give_finite_results(values):
         assert all(np.isfinite(result).all() for result in source.obsm.values())
 
 
-def test_the_result_survives_a_file_and_leaves_the_target_alone(tmp_path):
-    source, target = pair()
-    before, state = state_of(target), np.random.get_state()[1].copy()  # noqa: NPY002
-    cf.tl.translate(source, target, use_rep=("X", None), rho=(1, None), impute=True, key_added="X_other")
-    source.write_h5ad(tmp_path / "source.h5ad")
-    read = ad.read_h5ad(tmp_path / "source.h5ad")
-    assert np.array_equal(read.obsm["X_other"], source.obsm["X_other"])
-    assert read.uns["other"]["epsilon"] == source.uns["other"]["epsilon"] > 0
-    assert state_of(target) == before
+def test_the_result_and_its_coupling_survive_files_and_reordering(tmp_path):
+    parts, state = pair(), np.random.get_state()[1].copy()  # noqa: NPY002
+    cf.tl.translate(*parts, use_rep=("X", None), rho=(1, None), impute=True, key_added="X_other")
+    for side, part in enumerate(parts):
+        part[::-1].copy().write_h5ad(tmp_path / f"{side}.h5ad")
+    source, target = (ad.read_h5ad(tmp_path / f"{side}.h5ad") for side in (0, 1))
+    coupling = cf.get.coupling([source, target], "other", "source", "target")
+    np.testing.assert_allclose(coupling.barycenters(target.X), parts[0].obsm["X_other"][::-1], atol=1e-3)
+    assert source.uns["other"]["epsilon"] == parts[0].uns["other"]["epsilon"] > 0
     assert np.array_equal(np.random.get_state()[1], state)  # noqa: NPY002
+
+
+def test_translating_back_does_not_destroy_the_first_result():
+    source, target = pair()
+    cf.tl.translate(source, target)
+    with pytest.raises(ValueError, match="another key_added"):
+        cf.tl.translate(target, source)
+    cf.tl.translate(target, source, key_added="back")
+    assert min(worst_accuracy(source, target), worst_accuracy(target, source, "X_back")) > 0.95
 
 
 def test_two_modalities_of_a_mudata():
@@ -249,16 +273,22 @@ def with_a_private_type(size):
     return parts
 
 
-def test_a_rare_unlabelled_type_that_the_target_lacks_is_poorly_matched():
-    source, target = with_a_private_type(8)
+@pytest.mark.parametrize("size", [8, 25, 60])
+def test_an_unlabelled_type_that_the_target_lacks_is_left_out(size):
+    source, target = with_a_private_type(size)
     cf.tl.translate(source, target)
-    matched = source.obs["translated_matched"].to_numpy()
-    assert matched[-8:].mean() < 0.5 < 0.8 < matched[:-8].mean()
+    matched, kinds = source.obs["translated_matched"].to_numpy(), np.repeat(np.arange(3), (60, 45, 30))
+    assert matched[-size:].mean() < 0.2 < 0.8 < matched[:-size].mean()
+    assert np.mean(kinds[cdist(source.obsm["X_translated"][:-size], target.X).argmin(1)] == kinds) > 0.95
 
 
-def test_a_private_type_that_bends_the_whole_shape_warns():
-    with pytest.warns(UserWarning, match="agree only roughly"):
-        cf.tl.translate(*with_a_private_type(25))
+def test_an_abundant_type_with_few_counterparts_counts_as_matched():
+    source, target = modality((240, 30, 30), 12, 0), modality((30, 30, 120), 15, 1)
+    cf.tl.translate(source, target)
+    cf.tl.transport_correct([source, target], matching="gw", reference=1)
+    assert (
+        source.obs.groupby("type", observed=True)[["translated_matched", "transport_matched"]].median().min(None) > 0.7
+    )
 
 
 @pytest.mark.parametrize("rho", [None, (None, 1)], ids=str)

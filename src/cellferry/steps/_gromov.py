@@ -24,9 +24,9 @@ from ._shapes import Shape
 from ._transport import given_cost
 
 GROMOV_PRESETS: dict[str, dict[str, Any]] = {"gw": {"alpha": 1.0}, "fgw": {"alpha": ALPHA}}
-_CHANCE = 0.7  # as a logarithm: twofold
+_CHANCE = 2.0  # the squared log of a change in the mass of a group that is noise, times its cells
 _SAMPLE = 3000
-_BLUNTEST, _SHARPEST, _BLUR_PER_MISFIT = 0.13, 0.004, 0.3
+_BLUNTEST, _SHARPEST, _BLUR_PER_MISFIT = 0.23, 0.004, 0.3
 _COOLING = 0.75
 _ROUGH = Method(tol=0.02, max_iter=10, max_inner_iter=100)
 _NO_FIT_ABOVE = 0.7
@@ -83,7 +83,7 @@ class Gromov(Matching):
             shapes = Shape(pair.x, rng), Shape(pair.y, rng)
             chosen = hypotheses(*shapes, hints, self.n_starts, rng)
             start = chosen.start()
-            weights = [_weights(masses, chosen.rigid) for masses in start.marginals]
+            weights = list(map(_weights, start.marginals, chosen.plans[0].shape))
             x, y = (shape.geometry(own, rigid=chosen.rigid) for shape, own in zip(shapes, weights, strict=True))
             a, b = (None if is_held else own for own, is_held in zip(weights, held, strict=True))
             options: dict[str, Any] = {"epsilon": _BLUNTEST, "rho": self.rho, "device": self.device}
@@ -168,10 +168,11 @@ def _require_room(own: Array, other: Array, allowed: float) -> None:
         )
 
 
-def _weights(masses: Array, evened: bool) -> Array:
+def _weights(masses: Array, n_groups: int) -> Array:
     """The masses that the groups' matching gave the cells, less what chance alone would explain."""
     logs = np.log(np.maximum(masses * len(masses), 1e-3))
-    weights = np.exp(logs if evened else logs - np.clip(logs, -_CHANCE, _CHANCE))
+    chance = _CHANCE * n_groups / len(masses)
+    weights = np.exp(logs * (1 - chance / np.maximum(logs**2, chance)))
     return weights / weights.sum()
 
 

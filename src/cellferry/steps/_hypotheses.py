@@ -24,8 +24,9 @@ _SLIGHT_CHANGE = 0.1
 # Real pairs of modalities distort their plain distances by more; copies of one shape by less.
 _RIGID_BELOW = 0.02
 _LABEL_PRICE, _AGREEMENT = 2.0, 0.25
+_SMALLEST_MISFIT = 0.06  # the gaps between closer fits are noise
 _ALIKE, _DIFFERENT = 0.05, 0.1
-AMBIGUOUS_BELOW = 0.1
+AMBIGUOUS_BELOW = 0.05
 
 
 class _Tuning(NamedTuple):
@@ -89,8 +90,10 @@ class Hypotheses:
         return self.groups[0].profiles is None
 
     def start(self) -> LowRankCoupling:
-        """The best matching, between the cells."""
-        (x, y), plan = self.groups, self.plans[0]
+        """The best matching, between the cells. Sources that have counterparts, however few, all send the same."""
+        (x, y), sent = self.groups, self.plans[0].sum(1)
+        kept = np.minimum(2 * sent / np.minimum(x.weights, x.evened), 1)
+        plan = self.plans[0] * (x.weights * kept / sent)[:, None]
         own = np.eye(len(plan))[x.codes] * (plan.sum(1) / x.sizes)
         return LowRankCoupling(own, (plan / y.sizes).T[y.codes], np.nan, Convergence())
 
@@ -100,7 +103,7 @@ class Hypotheses:
         (_, *others), codes = _distinct(self.groups, self.plans, 2, _DIFFERENT), self.groups[0].codes
         if not others:
             return np.inf, np.zeros(len(codes))
-        gap = (self.losses[others[0]] - self.losses[0]) / max(self.fit, _RIGID_BELOW)
+        gap = (self.losses[others[0]] - self.losses[0]) / max(self.fit, _SMALLEST_MISFIT)
         return float(gap), _moved(self.groups[1], self.plans[others[0]], self.plans[0])[codes]
 
 
@@ -109,22 +112,27 @@ def hypotheses(x: Shape, y: Shape, hints: Hints, n_starts: int, rng: np.random.G
     # Where those agree at all, the right matching has a wide basin.
     plain = x.groups(_FEW, rigid=True), y.groups(_FEW, rigid=True)
     evened = plain[0].evened, plain[1].evened
-    guesses = [evened, *_less_an_outlier(plain)]
+    guesses = _guesses(*plain)[:3]
     starts = np.concatenate([_finalists(plain, guess, hints, 1 + n_starts // 10, _RIGID, rng) for guess in guesses])
-    if (rigid := _ranked(plain, evened, hints, starts, _RIGID)).fit < _RIGID_BELOW:
+    rigid = _ranked(plain, evened, hints, starts, _RIGID)
+    # Noise in the hints distorts a matching, so whether the shapes agree is judged without them.
+    if _ranked(plain, evened, Hints(), rigid.plans[:1].astype(np.float32), _RIGID).fit < _RIGID_BELOW:
         return rigid
     coarse, fine = ((x.groups(count, rigid=False), y.groups(count, rigid=False)) for count in (_FEW, _MANY))
-    guesses = [(coarse[0].weights, coarse[1].weights), (coarse[0].evened, coarse[1].evened), *_less_an_outlier(coarse)]
-    starts = np.concatenate([_finalists(coarse, guess, hints, (n_starts + 3) // 4, _RELATIVE, rng) for guess in guesses])
+    guesses = [(coarse[0].weights, coarse[1].weights), *_guesses(*coarse)]
+    starts = np.concatenate(
+        [_finalists(coarse, guess, hints, (n_starts + 4) // 5, _RELATIVE, rng) for guess in guesses]
+    )
     # Coarse groups misjudge a close race.
     starts = starts[_distinct(coarse, starts, len(starts), _ALIKE)]
     starts = coarse[0].overlap(fine[0]).T @ starts @ coarse[1].overlap(fine[1])
     return _ranked(fine, (fine[0].weights, fine[1].weights), hints, starts, _RELATIVE)
 
 
-def _less_an_outlier(groups: Sides) -> list[Weights]:
-    """A distant type that only one side has would bend that side's whole shape, so each is also tried without one."""
-    return [(groups[0].trimmed, groups[1].evened), (groups[0].evened, groups[1].trimmed)]
+def _guesses(x: Groups, y: Groups) -> list[Weights]:
+    """Weights under which the two sides' shares may agree. A distant type bends a whole shape, so it is varied most."""
+    without, half = ([side.with_outliers_at(share) for side in (x, y)] for share in (1e-3, 0.5))
+    return [(x.evened, y.evened), (without[0], y.evened), (x.evened, without[1]), (half[0], half[1])]
 
 
 def _finalists(
@@ -144,7 +152,9 @@ def _finalists(
 
 def _ranked(groups: Sides, weights: Weights, hints: Hints, starts: Array, tuning: _Tuning) -> Hypotheses:
     """Judge each matching on the shapes as they look once it has made the two sides' shares of the types agree."""
-    cost, steps = hints.between(*groups), [(tuning.fine, tuning.rho)] * _STEPS_A_ROUND
+    cost = hints.between(*groups)
+    # Strong hints would otherwise draw all the mass to the few groups that they favour most.
+    steps = [(tuning.fine, tuning.rho + float(np.abs(cost).mean()))] * _STEPS_A_ROUND
 
     def settled(part: slice) -> tuple[Array, Array]:
         plans = starts[part]

@@ -5,11 +5,12 @@ import numpy as np
 from ..ot import Coupling
 from ..ot._types import Array
 
+_DIMS = 10
 _RIDGE = 1e-3
 _SHARPENING = 4
 
 
-def joint_embedding(coupling: Coupling, x: Array, y: Array, n_dims: int) -> tuple[Array, Array]:
+def joint_embedding(coupling: Coupling, x: Array, y: Array) -> tuple[Array, Array]:
     """The combinations of each side's descriptors that correlate most under the coupling.
 
     Both sides are treated alike and keep their spread, whereas barycentric projection shrinks one of them.
@@ -18,8 +19,8 @@ def joint_embedding(coupling: Coupling, x: Array, y: Array, n_dims: int) -> tupl
     total = coupling.marginals[0].sum()
     x, y = (_whitened(values, masses / total) for values, masses in zip((x, y), coupling.marginals, strict=True))
     left, correlations, right = np.linalg.svd(x.T @ coupling.pull(y) / total, full_matrices=False)
-    left, right = left[:, :n_dims], right[:n_dims].T
-    weights = (correlations[:n_dims] / (correlations[0] or 1)) ** _SHARPENING
+    left, right = left[:, :_DIMS], right[:_DIMS].T
+    weights = (correlations[:_DIMS] / (correlations[0] or 1)) ** _SHARPENING
     own, other = x @ left * weights, y @ right * weights
     signs = np.where((own**3).sum(0) < 0, -1, 1)  # the decomposition leaves them to chance
     return (own * signs).astype(np.float32), (other * signs).astype(np.float32)

@@ -107,12 +107,12 @@ class Groups:
             weights /= weights.sum()
         return weights
 
-    @cached_property
-    def trimmed(self) -> Array:
-        """`evened`, but with next to no weight on the region that lies farthest from the rest."""
-        apart = _distances(*self.levels.products(self.evened[None]))[0]
-        farthest = apart[(apart @ self.evened).argmax()]
-        weights = self.evened * np.where(farthest < 0.7 * farthest @ self.evened, 1e-3, 1)
+    def with_outliers_at(self, share: float) -> Array:
+        """`evened`, but the groups at the far end of the shape together have this share of the weight."""
+        products = self.levels.products(self.evened[None])[0][0]
+        along = products[products.diagonal().argmax()]
+        is_far = along > (along.max() + along.min()) / 2
+        weights = self.evened * np.where(is_far, share, 1 - share) / np.bincount(is_far, self.evened)[is_far * 1]
         return weights / weights.sum()
 
     def means(self, values: Any) -> Any:
