@@ -22,6 +22,7 @@ from .source import Source, matrix_of, stays_lazy
 _PANEL_GENES, _TRANSCRIPTOME_TOTAL = 500, 1e4
 _TAIL = 25  # the largest value over the mean positive one; logged data stay under about 10
 _LARGEST_LOG = 20
+_LARGEST_LEAST_COUNT = 100  # whole numbers that never come near zero are scores or intensities
 _CHECKED_CELLS, _SCALE_TOLERANCE = 100, 1.5
 
 
@@ -155,6 +156,8 @@ def _count_totals(source: Source, where: str) -> Array | None:
     if n_negative or not n_positive:
         return None
     highest, summed = max(part[1] for part in parts), np.concatenate([part[2] for part in parts])
+    if n_positive == len(summed) * len(source.columns) and source.sample().min() > _LARGEST_LEAST_COUNT:
+        return None
     long_tailed = n_positive < len(summed) * len(source.columns) / 2 and highest > _TAIL * summed.sum() / n_positive
     # From 2**23 on, every float32 is a whole number.
     return summed if (not n_fractions and highest < 2**23) or long_tailed else None
