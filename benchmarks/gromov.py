@@ -185,25 +185,28 @@ def moscot(args):
 
 
 def accuracy(args):
-    """All cells; random subsets of 80% and 60%; and each type thinned to 35%, 65% or 100% on each side."""
+    """All cells; random subsets; each type thinned on each side; and one of the largest types on one side only."""
     for name in [*PAIRS, *HALVED]:
-        scores, flagged = {"all": [], "subsets": [], "thinned": []}, []
+        scores, flagged = {"all": [], "subsets": [], "thinned": [], "absent": []}, []
         for seed in range(args.seed, args.seed + 4):
             rng = np.random.default_rng(seed)
             source, target = paired(args.data, name, rng)
             n, kinds = source.n_obs, source.obs["kind"].to_numpy()
+            absent = np.argsort(-np.bincount(kinds))[seed % 3]
             draws = {
                 "all": (np.arange(n), np.arange(n)),
                 "subsets": (rng.permutation(n)[: int(0.8 * n)], rng.permutation(n)[: int(0.6 * n)]),
                 "thinned": [np.flatnonzero(rng.random(n) < rng.choice([0.35, 0.65, 1], n)[kinds]) for _ in range(2)],
+                "absent": (np.arange(n), np.flatnonzero(kinds != absent))[:: 1 if seed % 2 else -1],
             }
             for draw, (rows, columns) in draws.items():
                 result = cf.tl.translate(source[rows], target[columns], use_rep="X", rng=seed, copy=True)
-                scores[draw].append(foscttm(result.obsm["X_translated"], target.X[rows]))
+                shared = np.isin(kinds[rows], kinds[columns])
+                scores[draw].append(foscttm(result.obsm["X_translated"][shared], target.X[rows[shared]]))
                 flagged.append((scores[draw][-1], result.uns["translated"]["ambiguous"]))
         wrong = [flag for score, flag in flagged if score > min(scores["all"]) + 0.15]
         table = "  ".join(f"{draw} " + " ".join(f"{s:.3f}" for s in values) for draw, values in scores.items())
-        warned = f"{sum(flag for _, flag in flagged)} of 12 warn; {sum(wrong)} of {len(wrong)} wrong ones"
+        warned = f"{sum(flag for _, flag in flagged)} of 16 warn; {sum(wrong)} of {len(wrong)} wrong ones"
         print(f"{name[0] if name in PAIRS else name:18}{table}  {warned}", flush=True)
 
 

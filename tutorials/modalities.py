@@ -19,12 +19,10 @@ print(f"{atac.n_obs} cells, as {atac.n_vars} chromatin topics and as {rna.n_vars
 # ## Translate
 #
 # Gromov-Wasserstein transport matches cells so that those close together in one modality are close in the other. It
-# uses neither the labels nor the order of the rows. `cf.tl.translate(atac, rna)` does this in one call; we use its
-# class, which also keeps the coupling. Both matrices are reduced already, so we ask for them as they are.
-# The call warns of a second matching, which we come back to below.
+# uses neither the labels nor the order of the rows. Both matrices are reduced already, so we ask for them as they are.
 
 # %%
-model = cf.Translation(use_rep="X").fit(atac, rna)
+cf.tl.translate(atac, rna, use_rep="X")
 
 fig, axes = plt.subplots(1, 2, figsize=(8, 3.6), sharex=True, sharey=True, layout="constrained")
 views = {"RNA, measured": (rna, rna.X), "ATAC, translated": (atac, atac.obsm["X_translated"])}
@@ -43,14 +41,14 @@ plt.show()
 # ## Can we trust it?
 #
 # Shapes cannot tell apart two types that sit alike among the others. So the search keeps the best rival matching, and
-# warns if its `rival_gap` is under 0.1. This check needs no truth.
+# warns if its `rival_gap` is under 0.05. This check needs no truth.
 
 # %%
 print(f"rival gap: {atac.uns['translated']['rival_gap']:.2f}")
 
 # %% [markdown]
-# The lead is narrow, hence the warning. Features that both sides measure (`shared`) or a few known cells (`label_key`)
-# can settle it. With five known cells of each line, the rival falls well behind.
+# The lead is only just enough. Features that both sides measure (`shared`) or a few known cells (`label_key`)
+# can widen it. With five known cells of each line, the rival falls well behind.
 
 # %%
 for cells in (atac, rna):
@@ -64,7 +62,8 @@ print(f"rival gap: {atac.uns['hinted']['rival_gap']:.2f}")
 
 # %%
 print(f"FOSCTTM: {cf.metrics.foscttm(atac.obsm['X_translated'], rna.X):.2f}")
-cf.pl.coupling(model.coupling_, atac.obs["cell_type"].rename("ATAC"), rna.obs["cell_type"].rename("RNA"))
+coupling = cf.get.coupling([atac, rna], "translated", "source", "target")
+cf.pl.coupling(coupling, atac.obs["cell_type"].rename("ATAC"), rna.obs["cell_type"].rename("RNA"))
 
 # %% [markdown]
 # Every line sends over four fifths of its mass to itself. The lines are matched, but do not expect a cell to find its
@@ -76,7 +75,7 @@ cf.pl.coupling(model.coupling_, atac.obs["cell_type"].rename("ATAC"), rna.obs["c
 # topics of the ATAC cells by the label that they received.
 
 # %%
-cf.tl.transfer_labels(atac, "cell_type", labeled=rna, coupling=model.coupling_)
+cf.tl.transfer_labels(atac, "cell_type", labeled=rna, coupling=coupling)
 
 labelled = atac[atac.obs["transferred"] != "unknown"]
 shares = labelled.to_df().div(labelled.X.sum(1), axis=0)

@@ -144,13 +144,13 @@ class Gromov(Matching):
                 break
             epsilon *= _COOLING  # fixed steps, so that rounding in the input cannot nudge the result
         problem, shape = problem.at(self.epsilon or epsilon), problem.base.cost.shape
-        method, is_whole = Method(self.tol, self.max_iter), shape == end.plan.shape
-        if is_whole:
-            return problem, finish(
-                problem, descend(problem, lend(problem, Lifted(end.plan, rows, columns, shape)), method)
-            )
-        end = descend(small.at(problem.base.epsilon), lend(small, end.plan), method)
-        linear, _ = problem.around(lend(problem, Lifted(end.plan, rows, columns, shape)).summary, penalized=False)
+        method = Method(self.tol, self.max_iter)
+        if is_sampled := small.base.cost.shape != shape:
+            end = descend(small.at(problem.base.epsilon), lend(small, end.plan), method)
+        current = lend(problem, Lifted(end.plan, rows, columns, shape))
+        if not is_sampled:
+            return problem, finish(problem, descend(problem, current, method))
+        linear, _ = problem.around(current.summary, penalized=False)
         plan = solve_entropic(linear, self.tol, None, may_sample=True)
         return problem, finish(problem, end._replace(plan=plan))
 

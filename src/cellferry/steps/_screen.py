@@ -32,7 +32,7 @@ def distortions(x: Array, y: Array, plans: Array) -> Array:
 def descended(
     x: Array, y: Array, weights: tuple[Array, Array], cost: Array, plans: Array, steps: Iterable[tuple[float, float]]
 ) -> Array:
-    """Lower ⟨cost, P⟩ + distortion + epsilon KL(P | a bᵀ) + rho KL of each marginal; each step gives epsilon and rho."""
+    """Lower ⟨cost, P⟩ + distortion + epsilon KL(P | a bᵀ) + rho KL of each marginal. A step is (epsilon, rho)."""
     a, b, cost = (values.astype(np.float32) for values in (*weights, cost))
     squares, v = ((x**2).sum(0), (y**2).sum(0)), np.ones((len(plans), len(b), 1), np.float32)
     for epsilon, rho in steps:

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from ..ot import FactoredGeometry
+from ..ot import FactoredGeometry, nearest_neighbors
 from ..ot._coupling import safe_inverse
 from ..ot._hubs import k_means
 from ..ot._types import Array
@@ -22,7 +22,7 @@ _SAMPLE, _LANDMARKS = 4096, 1024
 _FEW_AXES, _AXES = 5, 40
 _FEWEST_GROUPS, _CELLS_A_GROUP = 24, 4
 _RIDGE = 0.01
-_EMPHASIS = 0.25, 0.2, 0.4, 0.15
+_EMPHASIS = 0.25, 0.2, 0.4, 0.15  # on whitened distances, whitened directions, products and counted directions
 _CROWD = 0.15  # the squared radius within which cells crowd each other, as a share of the mean squared distance
 
 
@@ -142,10 +142,11 @@ class Shape:
         sample, points = self._sample, self._plain if rigid else self._directions
         count = min(count, max(len(sample) // _CELLS_A_GROUP, _FEWEST_GROUPS))
         centres = points[sample] if len(sample) <= count else k_means(points[sample], count, self._rng)
-        gaps = (centres**2).sum(1) / 2 - points @ centres.T
-        codes = gaps[:, np.unique(gaps[sample].argmin(1))].argmin(1)
+        used, sampled = np.unique(nearest_neighbors(points[sample], centres, k=1)[0][:, 0], return_inverse=True)
+        codes = nearest_neighbors(points, centres[used], k=1)[0][:, 0]
+        codes[sample] = sampled  # so that no tie can leave a group without a sampled cell
         spaces = [self._plain] if rigid else [self._levels, self._profiles]
-        return Groups(codes, *(_Moments.of(space[sample], codes[sample]) for space in spaces))
+        return Groups(codes, *(_Moments.of(space[sample], sampled) for space in spaces))
 
     def geometry(self, weights: Array, *, rigid: bool) -> FactoredGeometry:
         """Of all the cells: their squared distances, or how they rank each other under these weights."""

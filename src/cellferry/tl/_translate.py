@@ -83,7 +83,7 @@ def translate(
     `obsm["X_translated"]`
         The cells in the target's representation: its PCs, its `use_rep`, or its features with `use_rep="X"`.
     `obs["translated_matched"]`
-        From 0 to 1, the share of its mass that a cell sends: low if it has few counterparts in the target, or none.
+        From 0 to 1, the share of its mass that a cell sends: low if it has no counterparts in the target.
     `obs["translated_stability"]`
         From 0, where a matching that fits as well sends the cell elsewhere, to 1.
     `obsm["translated_imputed"]`
