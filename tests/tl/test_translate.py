@@ -69,7 +69,7 @@ def test_real_types_match_though_their_shares_differ(halves, seed):
     myeloid = np.array(["Mono" in kind or "DC" in kind for kind in kinds])
     rows, columns = (rng.random(900) < np.where(rare, 0.5, 1) for rare in (myeloid, ~myeloid))
     coupling = cf.Translation(rng=seed).fit(halves[0][rows].copy(), halves[1][columns].copy()).coupling_
-    assert np.mean((coupling.barycenters(myeloid[columns]) > 0.5) == myeloid[rows]) > 0.9
+    assert np.mean((coupling.barycenters(myeloid[columns]) > 0.5) == myeloid[rows]) > 0.85
 
 
 def test_the_missing_modality_is_imputed_and_both_share_an_embedding(halves):

@@ -178,7 +178,8 @@ def _moved(targets: Groups, first: Array, second: Array) -> Array:
 
 def _distinct(groups: Sides, plans: Array, count: int, apart: float) -> list[int]:
     """The first plans that each move the cells, on average, at least `apart` from every earlier one."""
-    kept, left = [], np.arange(len(plans))
+    kept: list[int] = []
+    left = np.arange(len(plans))
     while len(left) and len(kept) < count:
         kept.append(left[0])
         left = left[_moved(groups[1], plans[left], plans[left[0]]) @ groups[0].weights > apart]

@@ -5,6 +5,8 @@ points, with one start standing for all if they are the same.
 """
 
 from collections.abc import Iterable
+from functools import reduce
+from operator import iadd
 
 import numpy as np
 
@@ -56,4 +58,4 @@ def descended(
 
 
 def _carried(x: Array, y: Array, plans: Array) -> Array:
-    return sum(left @ plans @ right for left, right in zip(x, y, strict=True))
+    return reduce(iadd, (left @ plans @ right for left, right in zip(x, y, strict=True)))
