@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from copy import copy
 from typing import Any, Literal, get_args
 
@@ -19,7 +20,8 @@ from .._threads import blocks, run_all
 from .._types import Array, Device
 
 GeometryMetric = Literal["sqeuclidean", "euclidean", "cosine", "correlation", "geodesic", "precomputed"]
-_SKETCH_FROM, _ROUGH_RANK, _EXACT_RANK, _PROBES = 512, 30, 64, 6
+_SKETCH_FROM, _ROUGH_RANK, _EXACT_RANK = 512, 46, 64
+_FIRST_PROBES, _PROBES = 32, 6
 
 
 class Geometry(ABC):
@@ -151,14 +153,22 @@ class MatrixGeometry(Geometry):
 
     def _leading(self, rank: int, dtype: Any, rounds: int) -> tuple[Geometry, float]:
         """The leading eigenvectors by random projection, and the share of the sum of squares that they hold."""
-        span = np.random.default_rng(0).standard_normal((len(self), rank), dtype)
-        for _ in range(rounds):
-            span = orthonormal(self.apply(span))
-        values, axes = np.linalg.eigh((span.T @ self.apply(span)).astype(float))
-        if not (kept := np.abs(values) > 1e-7 * np.abs(values).max()).any():
+        values, axes = leading_axes(self.apply, len(self), rank, dtype, rounds)
+        if not len(values):
             return self, 0.0
-        factored = FactoredGeometry(span @ axes[:, kept] * np.sqrt(len(self)), np.diag(values[kept] / len(self)))
-        return factored, float(values[kept] @ values[kept] / self.apply_squared(np.ones(len(self))).sum())
+        factored = FactoredGeometry(axes * np.sqrt(len(self)), np.diag(values / len(self)))
+        return factored, float(values @ values / self.apply_squared(np.ones(len(self))).sum())
+
+
+def leading_axes(apply: Callable[[Array], Array], n: int, rank: int, dtype: Any, rounds: int) -> tuple[Array, Array]:
+    """Up to `rank` eigenvalues of a symmetric operator, largest in size first, and their vectors."""
+    span = np.random.default_rng(0).standard_normal((n, min(n, rank)), dtype)
+    for _ in range(rounds):
+        span = orthonormal(apply(span))
+    values, axes = np.linalg.eigh((span.T @ apply(span)).astype(float))
+    sizes = np.abs(values)
+    kept = np.argsort(-sizes)[: np.count_nonzero(sizes > max(1e-7, 50 * np.finfo(dtype).eps) * sizes.max())]
+    return values[kept], span @ axes[:, kept]
 
 
 def matmul(left: Array, right: Array) -> Array:
@@ -177,11 +187,12 @@ def carried(x: Geometry, plan: Array, y: Geometry, error: float) -> Array:
     """Dx P Dy, to a root mean square `error`.
 
     Three smoothing operators in a row leave little but a few directions, which random projections find at a
-    fraction of the price. Further projections measure what they miss, and if it is too much the product is exact.
+    fraction of the price. Further projections measure what they miss, and while it is too much they double.
     """
-    if min(plan.shape) >= _SKETCH_FROM:
-        probes = np.random.default_rng(0).standard_normal((len(y), _EXACT_RANK), plan.dtype)
-        images = x.apply(matmul(plan, y.apply(probes)))
+    rng, images = np.random.default_rng(0), np.empty((len(x), 0), plan.dtype)
+    while min(plan.shape) >= _SKETCH_FROM and images.shape[1] < min(plan.shape) / 20:
+        probes = rng.standard_normal((len(y), max(_FIRST_PROBES, images.shape[1])), plan.dtype)
+        images = np.hstack([images, x.apply(matmul(plan, y.apply(probes)))])
         span, spare = orthonormal(images[:, :-_PROBES]), images[:, -_PROBES:]
         if np.sum((spare - span @ (span.T @ spare)) ** 2, dtype=float) <= error**2 * plan.size * _PROBES:
             return matmul(span, y.apply(matmul(plan.T, x.apply(span))).T)
