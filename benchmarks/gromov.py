@@ -78,7 +78,7 @@ def entropic(args):
     x, y = (z / np.sqrt(np.mean(cdist(z, z, "sqeuclidean"))) for z in (x, y))
     dx, dy = cdist(x, x, metric), cdist(y, y, metric)
     given = (x, y, metric) if metric == "sqeuclidean" else (dx, dy, "precomputed")
-    ours, plan = timed(lambda: cf.ot.solve_gromov(*given[:2], metric=given[2], normalize=False))
+    ours, plan = timed(lambda: cf.ot.solve_gromov(*given[:2], metric=given[2], rescale=False))
     epsilon = 0.02 * plan.mean_cost
 
     def show(name, seconds, dense):
@@ -110,7 +110,7 @@ def fugw(args, defaults=False):
     dx, dy = (d / d.max() for d in (cdist(z, z, args.metric or "euclidean") for z in (x, y)))
     features = tuple(f / np.sqrt(cdist(*features, "sqeuclidean").max()) for f in features)
     cost = cdist(*features, "sqeuclidean")
-    problem = {"features": features, "metric": "precomputed", "normalize": False}
+    problem = {"features": features, "metric": "precomputed", "rescale": False}
     unit = 0.5 * cost.mean() + 0.5 * loss(np.full(cost.shape, 1 / cost.size), dx, dy, 0)
     # The defaults of fugw, and an epsilon sharp enough to match cells.
     for eps in (0.01,) if defaults else (0.01, 0.001):

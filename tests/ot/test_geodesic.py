@@ -51,7 +51,7 @@ def test_a_rolled_mesh_is_unrolled_and_matched_to_the_flat_one():
     flat = np.indices((30, 14)).reshape(2, -1).T / 6 + 0.03 * rng.normal(size=(420, 2))
     faces = Delaunay(flat).simplices
     faces = faces[np.ptp(flat[faces], axis=1).max(1) < 0.4]
-    points = landmark_mds(mesh_graph(np.column_stack([arc(flat[:, 0]), flat[:, 1]]), faces), n_dims=2)
+    points = landmark_mds(mesh_graph(np.column_stack([arc(flat[:, 0]), flat[:, 1]]), faces), n_components=2)
     assert np.corrcoef(cdist(points, points).ravel(), cdist(flat, flat).ravel())[0, 1] > 0.995
     genes = (flat > 1.5) + 0.5 * rng.normal(size=(2, 420, 2))
     plan = cf.ot.solve_gromov(points, flat, features=genes, alpha=0.95, rho=1, n_partners=30, epsilon=0.003)

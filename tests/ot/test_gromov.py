@@ -14,7 +14,7 @@ from scipy.special import kl_div
 import cellferry as cf
 from cellferry.ot import ConvergenceWarning, PointCloud, SparseCost, solve_gromov
 
-RAW = {"metric": "precomputed", "normalize": False}
+RAW = {"metric": "precomputed", "rescale": False}
 
 
 def mixture(n, d=4, seed=0):
@@ -81,7 +81,7 @@ FORMS = [
 def test_every_term_of_the_loss_equals_brute_force(options, metric):
     x, y, a, b = mixture(9), mixture(11, 3, seed=1), weights(9), weights(11, 1)
     features, options = (x[:, :2], y[:, :2]), {"epsilon": 0.05} | options
-    plan = solve_gromov(x, y, features=features, a=a, b=b, alpha=0.3, metric=metric, normalize=False, **options)
+    plan = solve_gromov(x, y, features=features, a=a, b=b, alpha=0.3, metric=metric, rescale=False, **options)
     fixed = cdist(x, x, metric), cdist(y, y, metric), cdist(*features, "sqeuclidean"), a, b, 0.3
     unit = terms(np.outer(a, b), *fixed, 0, (None, None)).sum()
     rho = [None if side is None else side * unit for side in options.get("rho", (None, None))]
@@ -383,7 +383,7 @@ def test_points_of_a_barycenter_that_no_sample_supports_are_finite_and_flagged()
 
 def test_a_barycenter_checks_its_samples_and_takes_a_size():
     samples = [mixture(30, seed=s) for s in range(2)]
-    assert cf.ot.gromov_barycenter(samples, samples, size=8, learn_geometry=True).features.shape == (8, 4)
+    assert cf.ot.gromov_barycenter(samples, samples, n_points=8, learn_geometry=True).features.shape == (8, 4)
     with pytest.raises(ValueError, match="Sample 1 has 30 points"):
         cf.ot.gromov_barycenter(samples, [samples[0], samples[1][:, :2]])
     with pytest.warns(ConvergenceWarning, match="barycenter"):

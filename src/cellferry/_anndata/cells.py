@@ -83,13 +83,13 @@ class Cells:
         columns = [
             pd.Series([None] * part.n_obs, dtype=object)
             if optional and key not in part.obs
-            else _series(lookup(part.obs, key, "obs"))
+            else as_series(lookup(part.obs, key, "obs"))
             for part in self.parts
         ]
         codes, values = pd.factorize(
             columns[0] if len(columns) == 1 else np.concatenate([c.astype(object) for c in columns])
         )
-        return codes, _distinct_names(values, f"obs[{key!r}]")
+        return codes, distinct_names(values, f"obs[{key!r}]")
 
     def groups(self, keys: Keys) -> tuple[Array, list[str]]:
         """Codes and names of the batches: each combination of these columns, within each object."""
@@ -99,12 +99,12 @@ class Cells:
                 raise ValueError(f"obs[{key!r}] is missing (NaN) for {missing} cells. Label them or drop them.")
         if len(self.parts) > 1 or not factors:
             codes = np.repeat(np.arange(len(self.parts)), [part.n_obs for part in self.parts])
-            factors.insert(0, (codes, _distinct_names(self.part_names, "the input")))
+            factors.insert(0, (codes, distinct_names(self.part_names, "the input")))
         codes, names = factors[0]
         for more, more_names in factors[1:]:
             codes, combinations = pd.factorize(codes * len(more_names) + more)
             joined = [f"{names[c // len(more_names)]}_{more_names[c % len(more_names)]}" for c in combinations]
-            names = _distinct_names(joined, f"the combinations of {listed(as_keys(keys))}")
+            names = distinct_names(joined, f"the combinations of {listed(as_keys(keys))}")
         return codes, names
 
 
@@ -154,11 +154,11 @@ def batch_name(value: Any, names: list[str], role: str) -> str:
     return name
 
 
-def _series(column: Any) -> pd.Series:
+def as_series(column: Any) -> pd.Series:
     return column if isinstance(column, pd.Series) else pd.Series(np.asarray(column))  # a lazy obs gives xarray
 
 
-def _distinct_names(values: Any, where: str) -> list[str]:
+def distinct_names(values: Any, where: str) -> list[str]:
     names = pd.Index([str(value) for value in values])
     if names.has_duplicates:
         raise ValueError(f"Different values of {where} read the same as text: {listed(names[names.duplicated()])}.")

@@ -11,7 +11,7 @@ from anndata import AnnData
 
 from ..ot._types import Array
 from ..steps._tables import indicator
-from .cells import Cells, _series, listed, lookup
+from .cells import Cells, as_series, listed, lookup
 from .groups import Groups
 from .plans import Plan, StoredPlans, known_as
 from .times import Times
@@ -29,7 +29,7 @@ def one_adata(adata: Any) -> Cells:
 
 def labels_of(adata: AnnData, key: str) -> pd.Categorical:
     """A column of obs as text, in the order of its categories, with "NA" where it is missing."""
-    groups = Groups.of(_series(lookup(adata.obs, key, "obs")), adata.n_obs, f"obs[{key!r}]").completed()
+    groups = Groups.of(as_series(lookup(adata.obs, key, "obs")), adata.n_obs, f"obs[{key!r}]").completed()
     return pd.Categorical.from_codes(groups.codes, groups.names)
 
 

@@ -19,9 +19,9 @@ from .cells import Cells, listed
 from .source import Source, matrix_of, stays_lazy
 
 # Counts per 10,000 suit a transcriptome; for a panel of fewer genes they would blow up the gap from 0 to 1.
-_PANEL_GENES, _TRANSCRIPTOME_TOTAL = 500, 1e4
+PANEL_GENES, _TRANSCRIPTOME_TOTAL = 500, 1e4
 _TAIL = 25  # the largest value over the mean positive one; logged data stay under about 10
-_LARGEST_LOG = 20
+LARGEST_LOG = 20
 _LARGEST_LEAST_COUNT = 100  # whole numbers that never come near zero are scores or intensities
 _CHECKED_CELLS, _SCALE_TOLERANCE = 100, 1.5
 
@@ -77,7 +77,7 @@ class Expression:
         if not (counted := [total[total > 0] for total in totals if total is not None]):
             return cls(cells, genes, tuple(sources), target_sum)
         if not target_sum:
-            many = len(genes) > _PANEL_GENES
+            many = len(genes) > PANEL_GENES
             target_sum = _TRANSCRIPTOME_TOTAL if many else float(np.median(np.concatenate(counted)))
         info(f"{where} holds counts: using log1p of counts per {target_sum:g} ({where} itself is unchanged)")
         sources = [
@@ -179,6 +179,6 @@ def _summary(block: Any) -> tuple[list[int], float, Array | None]:
 def _logged_total(source: Source) -> float:
     """The median total behind values that could be log1p of counts, and otherwise 0."""
     block = source.sample()
-    if block.min() < 0 or block.max() > _LARGEST_LOG:
+    if block.min() < 0 or block.max() > LARGEST_LOG:
         return 0.0
     return float(np.median((block.expm1() if sparse.issparse(block) else np.expm1(block)) @ np.ones(block.shape[1])))

@@ -11,7 +11,7 @@ from .._log import warn
 from ..ot._checks import require_choice
 from ..ot._coupling import safe_inverse
 from ..ot._types import Array
-from .cells import _distinct_names, listed
+from .cells import distinct_names, listed
 
 Normalize = Literal["rows", "columns", "all"] | None
 # The axis that is summed, and what the values then are.
@@ -38,10 +38,10 @@ class Groups:
             raise ValueError(f"{name} must have one value for each of the {n} cells, but {given}.")
         column = pd.Series(values)
         if isinstance(column.dtype, pd.CategoricalDtype):
-            return cls(column.cat.codes.to_numpy(int), _distinct_names(column.cat.categories, name))
+            return cls(column.cat.codes.to_numpy(int), distinct_names(column.cat.categories, name))
         numeric = pd.api.types.is_numeric_dtype(column)
         codes, found = pd.factorize(column, sort=numeric)
-        groups = cls(codes, _distinct_names(found, name))
+        groups = cls(codes, distinct_names(found, name))
         return groups if numeric else groups.sorted()
 
     @classmethod

@@ -12,8 +12,8 @@ from .._settings import settings
 from ..ot._types import Array
 from ..steps._representation import dense, variable_genes
 from .cells import Cells
-from .expression import _LARGEST_LOG, _PANEL_GENES, Expression
-from .source import _log_normalized
+from .expression import LARGEST_LOG, PANEL_GENES, Expression
+from .source import log_normalized
 
 _MOST_GENES = 1000
 FEWEST_FOR_TOTALS = 10  # the total of fewer genes is signal, not depth
@@ -54,15 +54,15 @@ class Panel:
         if len(own) > _MOST_GENES:
             kept = variable_genes(cells.select(own).read, np.zeros(len(cells.cells), int), len(own), _MOST_GENES)
             own, other = own[kept], other[kept]
-        is_panel = len(tissue.genes) <= _PANEL_GENES
+        is_panel = len(tissue.genes) <= PANEL_GENES
         totalled = tissue.sources[0].factors is not None
         if len(tissue.genes) < FEWEST_FOR_TOTALS and totalled:
             tissue = replace(tissue, sources=(replace(tissue.sources[0], factors=np.ones(len(tissue.cells))),))
         sides = [stacked(side.select(columns)) for side, columns in ((cells, own), (tissue, other))]
-        if linear := [side for side in (0, 1) if sides[side].min() >= 0 and sides[side].max() > _LARGEST_LOG]:
+        if linear := [side for side in (0, 1) if sides[side].min() >= 0 and sides[side].max() > LARGEST_LOG]:
             info("taking log1p of values that look like intensities")
         for side in linear:
-            sides[side] = _log_normalized(sides[side], np.full(sides[side].shape[0], _TYPICAL / sides[side].mean()))
+            sides[side] = log_normalized(sides[side], np.full(sides[side].shape[0], _TYPICAL / sides[side].mean()))
         logged = all(side.min() >= 0 for side in sides)
         unequal = logged and is_panel and (totalled or 1 in linear or _has_equal_totals(tissue))
         return cls(own, sides[0], sides[1], unequal)
@@ -76,7 +76,7 @@ class Panel:
         totals = [side @ np.ones(side.shape[1]) for side in counts]
         target = np.median(totals[1][totals[1] > 0]) if totals[1].any() else 1.0
         own, other = (
-            _log_normalized(side, target / np.where(t > 0, t, 1)) for side, t in zip(counts, totals, strict=True)
+            log_normalized(side, target / np.where(t > 0, t, 1)) for side, t in zip(counts, totals, strict=True)
         )
         return own, other
 
@@ -88,5 +88,5 @@ def unlogged(values: Any) -> Any:
 
 def _has_equal_totals(expression: Expression) -> bool:
     """Whether these are logarithms of counts that were normalised over just these genes."""
-    totals = np.expm1(np.minimum(dense(expression.sources[0].sample()), _LARGEST_LOG)).sum(1)
+    totals = np.expm1(np.minimum(dense(expression.sources[0].sample()), LARGEST_LOG)).sum(1)
     return bool((totals > 0).any() and np.ptp(totals[totals > 0]) < 0.01 * totals.max())

@@ -130,7 +130,7 @@ def _runs(matrix: Any, parts: int = 1) -> list[slice]:
 def _run(columns: Array | None, factors: Array | None, job: Any, per_cell: tuple[Array, ...], block: Any) -> Any:
     block = in_memory(block)
     block = block if columns is None else block[:, columns]
-    block = block if factors is None else _log_normalized(block, factors)
+    block = block if factors is None else log_normalized(block, factors)
     return block if job is None else job(block, *per_cell)
 
 
@@ -144,7 +144,7 @@ def _changed(change: Callable[..., Array] | None, columns: Array, block: Any, *p
     return values
 
 
-def _log_normalized(block: Any, factors: Array) -> Any:
+def log_normalized(block: Any, factors: Array) -> Any:
     factors = factors.astype(np.float32)
     if not sparse.issparse(block):
         return np.log1p(block.astype(np.float32, copy=False) * factors[:, None])

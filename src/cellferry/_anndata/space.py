@@ -16,7 +16,7 @@ from .expression import Expression, positions, shared_genes
 from .source import in_memory
 
 _FEW_FEATURES = 50
-_VARIABLE_GENES = 2000
+VARIABLE_GENES = 2000
 N_PCS = 30
 
 
@@ -59,8 +59,8 @@ class Representation:
         if mask is None and self.use_rep is None and all("highly_variable" in part.var for part in parts):
             mask = "highly_variable"
         if mask is None:
-            few = len(genes) <= _VARIABLE_GENES or self.use_rep == "X"
-            return np.arange(len(genes)) if few else variable_genes(expression.read, codes, len(genes), _VARIABLE_GENES)
+            few = len(genes) <= VARIABLE_GENES or self.use_rep == "X"
+            return np.arange(len(genes)) if few else variable_genes(expression.read, codes, len(genes), VARIABLE_GENES)
         marked = np.zeros(len(genes), bool)
         for part in parts:
             flags = np.asarray(lookup(part.var, mask, "var") if isinstance(mask, str) else mask)

@@ -80,14 +80,14 @@ def geodesic_cost(x: ArrayLike, y: ArrayLike, *, n_neighbors: int = N_NEIGHBORS,
     return MatrixCost(geodesic_distances(graph, np.arange(n))[:, n:] ** 2)
 
 
-def landmark_mds(graph: Any, *, n_dims: int = 10, n_landmarks: int = 100) -> Array:
+def landmark_mds(graph: Any, *, n_components: int = 10, n_landmarks: int = 100) -> Array:
     """Points whose Euclidean distances approximate the geodesics of `graph`, in time linear in its edges.
 
     Each landmark is the node farthest from those before it. They are placed by classical scaling, and all other
-    nodes by their distances to them. There are fewer than `n_dims` columns if fewer suffice.
+    nodes by their distances to them. There are fewer than `n_components` columns if fewer suffice.
     """
     graph = _as_graph(graph)
-    require_count(n_dims, "n_dims")
+    require_count(n_components, "n_components")
     require_count(n_landmarks, "n_landmarks")
     n, count = graph.shape[0], min(n_landmarks, graph.shape[0])
     settings.require_memory(8.0 * count * n, f"A table of {count} × {n} paths", "Lower n_landmarks")
@@ -106,7 +106,7 @@ def landmark_mds(graph: Any, *, n_dims: int = 10, n_landmarks: int = 100) -> Arr
     squares -= squares[:, landmarks].mean(1, keepdims=True)
     squares -= squares.mean(0)
     values, axes = np.linalg.eigh(-squares[:, landmarks] / 2)
-    kept = np.flatnonzero(values > 1e-9 * values[-1])[::-1][:n_dims]
+    kept = np.flatnonzero(values > 1e-9 * values[-1])[::-1][:n_components]
     return squares.T @ (axes[:, kept] / (-2 * np.sqrt(values[kept]))) if len(kept) else np.zeros((n, 1))
 
 

@@ -42,7 +42,7 @@ def pack(coupling: Coupling) -> Packed:
     header: dict[str, Any] = {**vars(report), "trace": np.array(report.trace, float)}
     scale = 1.0
     if isinstance(coupling, GromovCoupling):
-        scale, coupling = coupling._total, coupling.plan
+        scale, coupling = coupling.total, coupling.plan
     (n, m), nothing = coupling.shape, np.empty((max(coupling.shape), 0), np.float32)
     if isinstance(coupling, LowRankCoupling):
         sides = Side(coupling.q * scale, nothing[:n]), Side(coupling.r * scale, nothing[:m])

@@ -2,8 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
-from numbers import Real
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -19,6 +18,7 @@ from ..ot._types import Array, Device, Seed
 from ..steps import BarycentricProjection, Batches, Integration
 from ..steps._neighborhoods import NEIGHBORS, mixing
 from ._gene_layers import corrected_layers
+from ._params import params_of
 
 LastStep = Callable[[Batches], Integration]
 
@@ -108,10 +108,7 @@ class Pipeline(ABC):
         return entries, record
 
     def _params(self, batch_key: Keys) -> dict[str, Any]:
-        """The options, as uns can hold them. One that is an object is only named."""
-        given = {option.name: getattr(self, option.name) for option in fields(self) if option.init}
-        params = {name: _storable(value) for name, value in given.items() if value is not None}
-        return params | ({"batch_key": np.array(as_keys(batch_key), object)} if as_keys(batch_key) else {})
+        return params_of(self) | ({"batch_key": np.array(as_keys(batch_key), object)} if as_keys(batch_key) else {})
 
 
 @dataclass(kw_only=True)
@@ -167,15 +164,3 @@ def _integrate(step: LastStep, batches: Batches, needs_batches: bool) -> Integra
     if result.points.shape[0] != n or not np.isfinite(result.points).all():
         raise ValueError(f"The last step must return finite coordinates for each of the {n} cells.")
     return result
-
-
-def _storable(value: Any) -> Any:
-    if isinstance(value, str | bool | int | float | np.number | np.bool_):
-        return value
-    if (
-        isinstance(value, tuple | list | np.ndarray)
-        and len(value) == 2
-        and all(isinstance(v, Real | None) for v in value)
-    ):
-        return np.array([np.inf if side is None else side for side in value], float)
-    return f"<{getattr(value, '__name__', type(value).__name__)}>"

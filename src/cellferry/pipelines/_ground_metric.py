@@ -15,7 +15,7 @@ from ..ot._devices import require_device
 from ..ot._types import Array, Device
 from ..steps._patients.distances import SampleDistance
 from ..steps._patients.learning import MetricLearner, Penalty
-from ._base import _storable
+from ._params import params_of
 
 _TOOL = "GroundMetric"
 
@@ -67,10 +67,8 @@ class GroundMetric:
         clouds, labels = samples.clouds(points).take(np.flatnonzero(labels >= 0)), labels[labels >= 0]
         learned = learner.fit(clouds, labels)
         means = clouds.means @ learned.projection
-        given = {option.name: getattr(self, option.name) for option in fields(self) if option.init}
-        params = {name: _storable(value) for name, value in given.items() if value is not None}
         record = learned._asdict() | {
-            "params": params | {"sample_key": np.array(as_keys(sample_key), object), "label_key": label_key},
+            "params": params_of(self, label_key=label_key) | {"sample_key": np.array(as_keys(sample_key), object)},
             "space": space.to_uns(),
             "classes": np.array(classes, object),
             "class_means": np.array([means[labels == code].mean(0) for code in range(len(classes))]),

@@ -21,9 +21,9 @@ from ..steps._mapping.layout import Layout
 from ..steps._mapping.mapping import Mapper, SectionMap
 from ..steps._mapping.places import places
 from ..steps._mapping.section import OPEN_BELOW
-from ._base import _storable
 from ._mapping_inputs import MappingInputs
 from ._mapping_scores import N_FOLDS, gene_scores, tuned
+from ._params import params_of
 
 STATUSES = ["placed", "two places", "absent"]
 _UNRELATED_BELOW = 0.25
@@ -80,11 +80,8 @@ class SpatialMapping:
             slots,
             len(both),
         )
-        given = {option.name: getattr(self, option.name) for option in fields(self) if option.init}
         record |= plans | {
-            "params": {
-                name: _storable(value) for name, value in given.items() if value is not None and name != "layer"
-            },
+            "params": params_of(self, layer=None),
             "layers": {side: name for side, name in zip(("cells", "tissue"), inputs.layers, strict=True) if name},
             "genes": cells.var_names[inputs.panel.columns].to_numpy(object),
         }

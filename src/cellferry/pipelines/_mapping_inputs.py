@@ -13,7 +13,7 @@ from .._anndata.coordinates import read_coordinates
 from .._anndata.expression import Expression
 from .._anndata.gene_names import paired_among, paired_genes
 from .._anndata.panel import Panel, whole_expression
-from .._anndata.space import _VARIABLE_GENES, N_PCS, Representation
+from .._anndata.space import N_PCS, VARIABLE_GENES, Representation
 from ..ot._checks import as_weights, require_count
 from ..ot._types import Array
 from ..steps._mapping.mapping import Mapper, SectionMap, Tissue
@@ -117,8 +117,8 @@ def _other_genes(expression: Expression, shared: Array, n_pcs: int) -> Array:
     """Principal components of the genes that are not compared, whose noise is independent of those that are."""
     n, order = len(expression.cells), np.argsort(expression.genes.to_numpy(object))
     rest = expression.select(order[~np.isin(order, shared)])
-    if len(rest.genes) > _VARIABLE_GENES:
-        rest = rest.select(variable_genes(rest.read, np.zeros(n, int), len(rest.genes), _VARIABLE_GENES))
+    if len(rest.genes) > VARIABLE_GENES:
+        rest = rest.select(variable_genes(rest.read, np.zeros(n, int), len(rest.genes), VARIABLE_GENES))
     if not len(rest.genes):
         return np.empty((n, 0))
     return PrincipalAxes.fit(rest.read, (n, len(rest.genes)), n_pcs).project(rest.read).astype(float)

@@ -1,7 +1,7 @@
 """Prediction of how unseen cells respond to a treatment."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -22,7 +22,7 @@ from ..steps._response.cohort import FEWEST_CELLS, Cohort
 from ..steps._response.composition import RHO
 from ..steps._response.decoder import GeneDecoder
 from ..steps._response.novelty import Novelty
-from ._base import _storable
+from ._params import params_of
 from ._response_model import Genes, ResponseModel, ResponseSlots, one, require_room, require_same_genes
 
 Method = Literal["factored", "gaussian", "entropic", "blended", "convex", "monge_gap"] | TransportMap
@@ -154,9 +154,7 @@ class ResponsePrediction:
         return Expression.of(cells, genes, self.layer, space.target_sum, as_given=self.use_rep == "X")
 
     def _params(self, condition_key: str) -> dict[str, Any]:
-        given = {option.name: getattr(self, option.name) for option in fields(self) if option.init}
-        params = {name: _storable(value) for name, value in given.items() if value is not None}
-        return params | {
+        return params_of(self) | {
             "condition_key": condition_key,
             "sample_key": np.array(as_keys(self.sample_key), object),
             "method": str(self.method),

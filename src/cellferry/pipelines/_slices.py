@@ -1,6 +1,6 @@
 """Alignment of tissue slices."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self, get_args
 
 import numpy as np
@@ -32,7 +32,7 @@ from ..steps._slices.pair import AlignedPair, SlicePair, align_pair
 from ..steps._slices.partners import require_weights
 from ..steps._slices.register import Allowed, Kind
 from ..steps._slices.transform import Transform, degrees_of, is_mirrored, scale_of
-from ._base import _storable
+from ._params import params_of
 
 Pairing = Literal["consecutive", "reference"]
 _ROUGH = 0.1  # a standard error, as a share of the slice's radius
@@ -100,7 +100,7 @@ class SliceAlignment:
         spacing = next(r.spacing for place, r in zip(moving, results, strict=True) if parents[place] == home)
         record |= transforms | {"pairs": pairs, "reference": names[home], "spacing": spacing}
         obs = {slots.matched: matched, slice_column(slots): pd.Categorical.from_codes(design.codes, names)}
-        record["params"] = self._params(slice_key)
+        record["params"] = params_of(self, slice_key=slice_key)
         write(cells, slots, TOOL, record, obsm={aligned_key(slots): points} | obsm, obs=obs)
         self.pairs_ = pairs
         return self
@@ -123,12 +123,6 @@ class SliceAlignment:
         allowed = Allowed(self.transform, self.rescale, self.allow_reflection, self.max_iter)
         title = f"Slice {names[moving]!r} on {names[fixed]!r}: "
         return SlicePair(title, sides[moving], sides[fixed], allowed, self.alpha, self.epsilon, self.rho, self.device)
-
-    def _params(self, slice_key: str | None) -> dict[str, Any]:
-        given = {option.name: getattr(self, option.name) for option in fields(self) if option.init}
-        return {
-            name: _storable(value) for name, value in (given | {"slice_key": slice_key}).items() if value is not None
-        }
 
 
 def _reported(title: str, result: AlignedPair) -> dict[str, Any]:

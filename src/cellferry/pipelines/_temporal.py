@@ -22,7 +22,7 @@ from ..ot._reordered import inverse
 from ..ot._solve import Rho
 from ..ot._types import Array, Device
 from ..steps._temporal import Interval, Scale, TemporalTransport
-from ._base import _storable
+from ._params import params_of
 
 _TOOL = "TemporalCoupling"
 _FEWEST_EFFECTIVE = 0.05
@@ -149,9 +149,8 @@ class TemporalCoupling:
         return own_pcs
 
     def _params(self) -> dict[str, Any]:
-        given = {option.name: getattr(self, option.name) for option in fields(self) if option.init}
-        params = {name: _storable(value) for name, value in given.items() if value is not None}
+        params = params_of(self)
         for name in ("pairs", "forbidden"):
-            if given[name] is not None:
-                params[name] = np.array(as_pairs(given[name], name), str).astype(object)
+            if name in params:
+                params[name] = np.array(as_pairs(getattr(self, name), name), str).astype(object)
         return params

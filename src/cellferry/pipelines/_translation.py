@@ -26,7 +26,7 @@ from ..steps._joint import joint_embedding
 from ..steps._matching import matched_shares
 from ..steps._projection import guides_of, projected
 from ..steps._representation import dense
-from ._base import _storable
+from ._params import params_of
 
 T = TypeVar("T")
 Either: TypeAlias = T | tuple[T, T]
@@ -163,13 +163,12 @@ class Translation:
         return columns
 
     def _params(self) -> dict[str, Any]:
-        given = {option.name: getattr(self, option.name) for option in fields(self) if option.init}
         names = {
-            name: np.array([str(side) for side in given[name]], object)
+            name: np.array([str(side) for side in getattr(self, name)], object)
             for name in ("use_rep", "layer")
-            if isinstance(given[name], tuple)
+            if isinstance(getattr(self, name), tuple)
         }
-        return {name: _storable(value) for name, value in given.items() if value is not None} | names
+        return params_of(self) | names
 
 
 def _as_names(names: Any) -> list[str]:

@@ -81,13 +81,13 @@ def of_batches(stored: Stored) -> Categories:
     """The batches' colours."""
     if stored.adata is not None and len(stored.batch_keys) == 1:
         return of_labels(stored, stored.batch_keys[0])
-    return Categories("batch", stored.batches, _palette(None, len(stored.batches.names)))
+    return Categories("batch", stored.batches, palette_for(None, len(stored.batches.names)))
 
 
 def of_labels(stored: Stored, key: str) -> Categories:
     """The colours of a column of labels."""
     groups, given = stored.groups(key), None if stored.adata is None else stored.adata.uns.get(f"{key}_colors")
-    return Categories(key, groups, _palette(given, len(groups.names)))
+    return Categories(key, groups, palette_for(given, len(groups.names)))
 
 
 def of_column(stored: Stored, key: str) -> Categories | Scale:
@@ -106,11 +106,11 @@ def label_colors(adata: AnnData, label_key: str) -> Categories:
     """scanpy's colours for the labels of `labels_of`."""
     labels = labels_of(adata, label_key)
     named = len(labels.categories) - pd.isna(np.asarray(adata.obs[label_key])).any()
-    palette = _palette(adata.uns.get(f"{label_key}_colors"), named)
+    palette = palette_for(adata.uns.get(f"{label_key}_colors"), named)
     return Categories(label_key, Groups(labels.codes.astype(int), list(labels.categories)), palette)
 
 
-def _palette(given: Any, count: int) -> Array:
+def palette_for(given: Any, count: int) -> Array:
     """The stored colours if they serve, or else those that scanpy would choose."""
     from matplotlib import colors, rcParams
 

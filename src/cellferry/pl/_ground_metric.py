@@ -15,7 +15,7 @@ from ..ot._checks import require_count
 from ..ot._types import Array
 from ..pipelines import GroundMetric
 from ..tl import rank_metric_genes
-from ._colors import Categories, _palette, of_column, of_labels
+from ._colors import Categories, of_column, of_labels, palette_for
 from ._figure import LITERAL, finish, panels, shortened, widen_for_keys
 from ._scatter import scatter, visible
 
@@ -83,7 +83,7 @@ def metric_genes(
         GroundMetric.load(adata, key).record["params"]["label_key"],
         list(table["toward"].cat.categories),
     )
-    palette = _palette(None, len(classes))
+    palette = palette_for(None, len(classes))
     if label_key in stored.cells.parts[0].obs:  # the same colours as in the other plots
         known = of_labels(stored, label_key)
         for code, name in enumerate(classes):

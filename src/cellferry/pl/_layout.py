@@ -43,17 +43,25 @@ def layout(
     points = stored.points(key)
     chosen, suffix = _chosen(components, points.shape[1], basis)
     if is_own or points.shape[1] <= 2:
-        return Layout(_plane(points, chosen), key + suffix)
+        return Layout(plane(points, chosen), key + suffix)
     # A 3-D result is an embedding already, and a handful of cells have no neighbourhoods.
     if basis == "pca" or points.shape[1] == 3 or count <= _NEIGHBORS:
         return Layout(_principal_plane(points, order[:_FITTED_CELLS], chosen), "PCA" + suffix)
     if stored.adata is not None and _has_umap_of(stored.adata, key):
         info(f"using obsm['X_umap'] for obsm[{key!r}]")
-        return Layout(_plane(stored.points("X_umap")), "UMAP")
+        return Layout(plane(stored.points("X_umap")), "UMAP")
     rows, xy = np.sort(order[:count]), np.full((len(points), 2), np.nan)
-    centred = points[rows] - points[rows].mean(0)
-    xy[rows] = _umap((centred / (np.abs(centred).mean() or 1)).astype(np.float32).tobytes(), count, seed)
+    xy[rows] = _umap(points[rows], seed)
     return Layout(xy, "UMAP" if count == len(points) else f"UMAP of {count:,} of {len(points):,} cells")
+
+
+def layout_of(points: Array, basis: str, rng: np.random.Generator) -> tuple[Array, str]:
+    """Two coordinates for each of these points, and what they are."""
+    if points.shape[1] <= 2:
+        return plane(points), ""
+    if basis == "pca" or len(points) <= _NEIGHBORS:
+        return _principal_plane(points, slice(None, None, 1 + len(points) // _FITTED_CELLS)), "PCA"
+    return _umap(points, int(rng.integers(2**31))), "UMAP"
 
 
 def _chosen(components: Components, count: int, basis: Basis) -> tuple[Components, str]:
@@ -68,7 +76,8 @@ def _chosen(components: Components, count: int, basis: Basis) -> tuple[Component
     return (first - 1, second - 1), f", components {first} and {second}"
 
 
-def _plane(points: Array, chosen: Components = (0, 1)) -> Array:
+def plane(points: Array, chosen: Components = (0, 1)) -> Array:
+    """Two of the coordinates; points on a line get a second of zeros."""
     return points[:, chosen] if points.shape[1] > 1 else np.pad(points, ((0, 0), (0, 1)))
 
 
@@ -94,8 +103,13 @@ def _has_umap_of(adata: Any, key: str) -> bool:
     return bool(np.quantile(lengths, 0.9) < np.median(chance) / 4)
 
 
+def _umap(points: Array, seed: int) -> Array:
+    centred = points - points.mean(0)
+    return _cached_umap((centred / (np.abs(centred).mean() or 1)).astype(np.float32).tobytes(), len(points), seed)
+
+
 @lru_cache(maxsize=4)
-def _umap(data: bytes, n: int, seed: int) -> Array:
+def _cached_umap(data: bytes, n: int, seed: int) -> Array:
     """Takes the points as bytes so that the next plot of the same cells finds it in the cache."""
     info(f"computing a UMAP of {n} cells; basis='pca' is quicker")
     points, rng = np.frombuffer(data, np.float32).reshape(n, -1), np.random.default_rng(seed)

@@ -16,7 +16,7 @@ from .._anndata.panel import stacked, whole_expression
 from ..ot._types import Array
 from ..steps._representation import dense
 from ..tl import impute_genes, spot_proportions
-from ..tl._labels import _known_labels
+from ..tl._labels import known_labels
 from ._colors import Scale
 from ._figure import LITERAL, finish, panels, shortened
 from ._scatter import scatter, visible
@@ -110,7 +110,7 @@ def mapped_cells(
     -------
     The axes, unless the figure is shown.
     """
-    mapped, (labels, known) = Mapped.of(cells, tissue, key), _known_labels(cells, label_key)
+    mapped, (labels, known) = Mapped.of(cells, tissue, key), known_labels(cells, label_key)
     names = _few(known if groups is None else [str(group) for group in as_keys(groups)])
     if unknown := [name for name in names if name not in known]:
         raise KeyError(f"obs[{label_key!r}] lacks {listed(unknown)}; it has {listed(known)}.")

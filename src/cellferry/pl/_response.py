@@ -20,7 +20,7 @@ from ..pipelines._response_model import Prediction
 from ..steps._representation import dense
 from . import _colors
 from ._figure import LITERAL, finish, legend, panels, shortened, widen_for_keys
-from ._layout import _FITTED_CELLS, _NEIGHBORS, _plane, _principal_plane, _umap
+from ._layout import layout_of
 from ._scatter import scatter, visible
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def response(
     points = np.concatenate(
         [(stored.end if name == "predicted" else stored.start)[rows] for name, rows in stages.items()]
     )
-    everything, caption = _embedded(points, basis, generator)
+    everything, caption = layout_of(points, basis, generator)
     places = np.split(everything, np.cumsum([len(rows) for rows in stages.values()])[:-1])
     axes, backdrop = panels(given, shape, (3.2, 3.2)), visible(everything, np.arange(len(points)))
     for (name, rows), place, column in zip(stages.items(), places, axes.T, strict=True):
@@ -173,18 +173,8 @@ def _stages(stored: Prediction, order: Array) -> dict[str, Array]:
     return {name: order[mask[order]] for name, mask in masks if mask.any()}
 
 
-def _embedded(points: Array, basis: str, generator: np.random.Generator) -> tuple[Array, str]:
-    if points.shape[1] <= 2:
-        return _plane(points), ""
-    if basis == "pca" or len(points) <= _NEIGHBORS:
-        return _principal_plane(points, slice(None, None, 1 + len(points) // _FITTED_CELLS)), "PCA"
-    centred = points - points.mean(0)
-    data = (centred / (np.abs(centred).mean() or 1)).astype(np.float32).tobytes()
-    return _umap(data, len(points), int(generator.integers(2**31))), "UMAP"
-
-
 def _plain(color: str, n: int) -> _colors.Categories:
-    return _colors.Categories("", Groups(np.zeros(n, int), [""]), _colors._palette([color], 1))
+    return _colors.Categories("", Groups(np.zeros(n, int), [""]), _colors.palette_for([color], 1))
 
 
 def _violins(ax: Axes, stages: dict[str, tuple[Array, Array]]) -> None:

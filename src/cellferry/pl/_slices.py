@@ -11,7 +11,7 @@ from .._anndata.groups import Groups
 from .._anndata.slices import KEY, StoredSlices
 from ..metrics._stored import Stored
 from ..ot._types import Array, Seed
-from ._colors import Categories, _palette, of_column, of_labels
+from ._colors import Categories, of_column, of_labels, palette_for
 from ._figure import finish, panels, widen_for_keys
 from ._scatter import scatter, visible
 
@@ -78,4 +78,4 @@ def _of_slices(stored: StoredSlices, columns: Stored) -> Categories:
     adata, key = columns.adata, stored.record["params"].get("slice_key")
     if adata is not None and key in adata.obs and isinstance(adata.obs[key].dtype, pd.CategoricalDtype):
         return of_labels(columns, key)
-    return Categories("slice", Groups(stored.codes, stored.names), _palette(None, len(stored.names)))
+    return Categories("slice", Groups(stored.codes, stored.names), palette_for(None, len(stored.names)))

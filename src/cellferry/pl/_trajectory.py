@@ -17,7 +17,7 @@ from ..ot._types import Array
 from ..tl._trajectories import trajectory_weights
 from ._colors import Scale, label_colors
 from ._figure import LITERAL, finish, legend, panels, shortened, widen_for_keys
-from ._layout import _plane
+from ._layout import plane
 from ._scatter import scatter, visible
 
 _COLUMNS, _MOST_PANELS = 4, 48
@@ -57,7 +57,7 @@ def trajectory(
 
     cmap = LinearSegmentedColormap.from_list("weight", ["0.65", "darkorange", "darkred"]).with_extremes(bad="0.9")
     course, name = Course.of(adata, key, condition), f"X_{basis}" if f"X_{basis}" in adata.obsm else basis
-    xy = _plane(dense_checked(lookup(adata.obsm, name, "obsm"), f"obsm[{name!r}]"))
+    xy = plane(dense_checked(lookup(adata.obsm, name, "obsm"), f"obsm[{name!r}]"))
     start, chosen = course.select(group, label_key, time)
     weights, codes = trajectory_weights(course, start, chosen), course.codes
     times = np.unique(codes[np.isfinite(weights)])

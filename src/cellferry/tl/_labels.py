@@ -75,7 +75,7 @@ def transfer_labels(
     adata = copy_of(adata) if copy else adata
     cells = Cells.of(adata)
     require_writable(cells, slots, "transfer_labels")
-    labels, names = _known_labels(adata if labeled is None else labeled, label_key)
+    labels, names = known_labels(adata if labeled is None else labeled, label_key)
     asked = labels < 0 if labeled is None else np.ones(len(cells), bool)
     if not asked.any():
         raise ValueError(f"Every cell already has a label in obs[{label_key!r}]. Set those to be labelled to NaN.")
@@ -107,7 +107,7 @@ def transfer_labels(
     return adata if copy else None
 
 
-def _known_labels(adata: AnnData, key: str) -> tuple[Array, list[str]]:
+def known_labels(adata: AnnData, key: str) -> tuple[Array, list[str]]:
     """Codes, with -1 for none, and names in an order that the cells' order cannot change."""
     codes, found = Cells.of(adata).column(key)
     order = getattr(adata.obs[key].dtype, "categories", sorted(found))

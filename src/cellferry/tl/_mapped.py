@@ -23,7 +23,7 @@ from ..steps._label_transfer import through_coupling
 from ..steps._mapping.deconvolution import deconvolved
 from ..steps._mapping.imputation import Averager
 from ..steps._representation import dense
-from ._labels import _known_labels, transfer_labels
+from ._labels import known_labels, transfer_labels
 
 _BLOCK_VALUES = 2**26
 
@@ -95,7 +95,7 @@ def spot_proportions(
     -------
     Spots × types. Each row sums to 1, or is NaN if no labelled cell is like that spot.
     """
-    labels, names = _known_labels(cells, label_key)
+    labels, names = known_labels(cells, label_key)
     mapped = Mapped.of(cells, tissue, key)
     shares = through_coupling(mapped.coupling.T, labels)[0]
     known = mapped.is_matched(tissue) & (mapped.coupling.T.barycenters(labels >= 0) > 0)

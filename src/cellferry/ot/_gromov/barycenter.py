@@ -48,7 +48,7 @@ def gromov_barycenter(
     sample_weights: Sequence[ArrayLike | None] | None = None,
     metric: GeometryMetric = "sqeuclidean",
     template: tuple[ArrayLike | Geometry, ArrayLike] | None = None,
-    size: int | None = None,
+    n_points: int | None = None,
     learn_geometry: bool = False,
     supports: Sequence[Any] | None = None,
     init: Sequence[Any] | None = None,
@@ -70,7 +70,7 @@ def gromov_barycenter(
         Each sample's weights of its points, as `a` in `solve_gromov`.
     template
         The geometry and features to start from. By default those of the first sample.
-    size
+    n_points
         Keep only this many points of the template, at random.
     learn_geometry
         Also average the geometry. Otherwise it stays the template's.
@@ -105,11 +105,11 @@ def gromov_barycenter(
     if template is not None:
         fixed, centre = as_geometry(template[0], metric, "The template", device), as_points(template[1], "The template")
         _require_features(fixed, centre, values[0].shape[1], "The template")
-    if size is not None:
-        require_count(size, "size")
-        if size > len(centre):
-            raise ValueError(f"size is {size}, but the template has only {len(centre)} points.")
-        kept = np.sort(generator.permutation(len(centre))[:size])
+    if n_points is not None:
+        require_count(n_points, "n_points")
+        if n_points > len(centre):
+            raise ValueError(f"n_points is {n_points}, but the template has only {len(centre)} points.")
+        kept = np.sort(generator.permutation(len(centre))[:n_points])
         fixed, centre = fixed.take(kept), centre[kept]
     allowed = [None] * len(spaces) if supports is None else [sparse.csr_matrix(pairs) for pairs in supports]
     if supports is not None and [pairs.shape for pairs in supports] != [(len(own), len(centre)) for own in values]:
@@ -118,12 +118,12 @@ def gromov_barycenter(
     reached = [np.ones(len(centre), bool) if pairs is None else pairs.getnnz(axis=0) > 0 for pairs in allowed]
     ends = [{"a": a, "b": points / points.sum()} for a, points in zip(masses, reached, strict=True)]
     geometry, length, spread = fixed, 1.0, 1.0
-    if options.pop("normalize", True):
+    if options.pop("rescale", True):
         sizes = np.array([space.size(own) or 1 for space, own in zip(spaces, masses, strict=True)])
         spaces, length = [space.scaled(1 / own) for space, own in zip(spaces, sizes, strict=True)], shares @ sizes
         geometry = fixed.scaled(1 / (fixed.size(np.ones(len(fixed))) or 1))
         spread = np.sqrt(2 * np.concatenate(values).var(0).sum()) or 1.0
-    options |= {"normalize": False, "tol": tol, "rng": generator, "device": device}
+    options |= {"rescale": False, "tol": tol, "rng": generator, "device": device}
     couplings: list[Any] = [None] * len(spaces) if init is None else list(init)
     losses, trace = [np.inf], []
     for _ in progress(range(max_iter), "Barycenter"):

@@ -38,7 +38,7 @@ class GromovCoupling(Coupling):
         convergence: Convergence,
     ) -> None:
         self.plan, self.history, self.bound, self.mean_cost = plan, history, bound, mean_cost
-        self.shape, self.convergence, self._total = plan.shape, convergence, total
+        self.shape, self.convergence, self.total = plan.shape, convergence, total
 
     @property
     def loss(self) -> GromovLoss:
@@ -47,7 +47,7 @@ class GromovCoupling(Coupling):
 
     @cached_property
     def marginals(self) -> tuple[Array, Array]:
-        return self._total * self.plan.marginals[0], self._total * self.plan.marginals[1]
+        return self.total * self.plan.marginals[0], self.total * self.plan.marginals[1]
 
     @property
     def cost(self) -> float:
@@ -60,23 +60,23 @@ class GromovCoupling(Coupling):
             replace(loss, source_marginal=loss.target_marginal, target_marginal=loss.source_marginal)
             for loss in (self.bound, *self.history)
         )
-        return GromovCoupling(self.plan.T, tuple(history), bound, self.mean_cost, self._total, self.convergence)
+        return GromovCoupling(self.plan.T, tuple(history), bound, self.mean_cost, self.total, self.convergence)
 
     def to_sparse(self, k: int | None = None) -> sparse.csr_matrix:
-        return self.plan.to_sparse(k) * self._total
+        return self.plan.to_sparse(k) * self.total
 
     def _barycenters(self, values: Array) -> Array:
         return self.plan._barycenters(values)
 
     def _push(self, values: Array) -> Array:
-        return self._total * self.plan._push(values)
+        return self.total * self.plan._push(values)
 
     def _dense(self) -> Array:
-        return self._total * self.plan._dense()
+        return self.total * self.plan._dense()
 
     def _heaviest(self, k: int) -> tuple[Array, Array]:
         columns, masses = self.plan._heaviest(k)
-        return columns, self._total * masses
+        return columns, self.total * masses
 
 
 class Lifted(Coupling):

@@ -41,7 +41,7 @@ def solve_gromov(
     a: ArrayLike | None = None,
     b: ArrayLike | None = None,
     metric: GeometryMetric = "sqeuclidean",
-    normalize: bool = True,
+    rescale: bool = True,
     epsilon: float = EPSILON,
     rho: Rho = None,
     divergence: Divergence = "kl",
@@ -77,7 +77,7 @@ def solve_gromov(
     metric
         The distance within a set: "sqeuclidean", "cosine" or "correlation", which are never stored; or "euclidean",
         "geodesic" (on the neighbour graph) or "precomputed".
-    normalize
+    rescale
         Divide each geometry by its root mean square and C by its mean, so that units do not matter.
     epsilon, rho
         As in `solve`, relative to the mean cost: the first two terms at the independent plan.
@@ -117,7 +117,7 @@ def solve_gromov(
     with serial_blas():
         geometries = as_geometry(x, metric, "x", device), as_geometry(y, metric, "y", device)
         problem = pose_gromov(
-            *geometries, linear, alpha, a, b, normalize=normalize, epsilon=epsilon, rho=rho, device=device
+            *geometries, linear, alpha, a, b, rescale=rescale, epsilon=epsilon, rho=rho, device=device
         )
         problem, method = _with_method(
             problem, divergence, regularization, solver, Method(tol, max_iter, max_inner_iter, rank=rank)
@@ -145,7 +145,7 @@ def pose_gromov(
     a: ArrayLike | None = None,
     b: ArrayLike | None = None,
     *,
-    normalize: bool = True,
+    rescale: bool = True,
     epsilon: float,
     rho: Rho = None,
     device: Device = "cpu",
@@ -163,9 +163,9 @@ def pose_gromov(
     p, q = base.a / base.a.sum(), base.b / base.b.sum()
     sizes, mean = [x.size(p), y.size(q)], cost.mean(p, q)
     largest = max(sizes) or 1.0
-    x, y = (side.scaled(1 / (size or 1 if normalize else largest)) for side, size in zip((x, y), sizes, strict=True))
-    linear, quadratic = ((1 - alpha) / (mean or 1), alpha) if normalize else (1 - alpha, alpha * largest**2)
-    squares = sum(size > 0 for size in sizes) if normalize else sum((size / largest) ** 2 for size in sizes)
+    x, y = (side.scaled(1 / (size or 1 if rescale else largest)) for side, size in zip((x, y), sizes, strict=True))
+    linear, quadratic = ((1 - alpha) / (mean or 1), alpha) if rescale else (1 - alpha, alpha * largest**2)
+    squares = sum(size > 0 for size in sizes) if rescale else sum((size / largest) ** 2 for size in sizes)
     distortion = squares - 2 * (p @ x.apply(p)) * (q @ y.apply(q))
     unit = linear * mean + quadratic * distortion * (distortion > 1e-12) or 1.0
     support = cost.matrix if isinstance(cost, SparseCost) else None

@@ -160,7 +160,7 @@ def _leading(points: Array) -> Array:
 def _geodesics(states: Array, rows: Array, device: Device) -> Array:
     """Coordinates whose distances are the paths through a sample's neighbour graph; other cells follow it."""
     graph = neighbor_graph(states[rows], n_neighbors=min(N_NEIGHBORS, len(rows) - 1), device=device)
-    embedded = landmark_mds(graph, n_dims=_GEODESIC_DIMS)
+    embedded = landmark_mds(graph, n_components=_GEODESIC_DIMS)
     points = embedded[nearest_neighbors(states, states[rows], k=_GUIDES, device=device)[0]].mean(1)
     points[rows] = embedded
     return points

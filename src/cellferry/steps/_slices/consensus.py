@@ -44,7 +44,7 @@ def consensus_weights(
     }
     shape, values = shapes[template], home.features / noise
     # The solver's epsilon and rho are relative to the mean cost over the whole tissue, which grows with its size.
-    unit = pose_gromov(shape, shape, PointCloud(values, values), alpha, normalize=False, epsilon=1).unit
+    unit = pose_gromov(shape, shape, PointCloud(values, values), alpha, rescale=False, epsilon=1).unit
     centre = gromov_barycenter(
         list(shapes.values()),
         [own / noise for own in features.values()],
@@ -54,7 +54,7 @@ def consensus_weights(
         alpha=alpha,
         epsilon=epsilon / unit,
         rho=rho / unit,
-        normalize=False,
+        rescale=False,
         tol=_TOL,
         device=device,
     )
