@@ -122,3 +122,15 @@ def test_an_interrupted_call_leaves_the_anndata():
     with pytest.raises(KeyboardInterrupt):
         cf.tl.transport_correct(adata, "batch", matching=interrupted, write_genes=True)
     assert state_of(adata) == before
+
+
+def test_blocks_of_a_sparse_matrix_with_repeated_entries_are_summed_and_the_matrix_is_left_alone(monkeypatch):
+    monkeypatch.setattr(source, "_BLOCK_VALUES", 40)
+    rng = np.random.default_rng(0)
+    matrix = sparse.csr_matrix((rng.integers(1, 9, 300), rng.integers(8, size=300), np.arange(51) * 6), (50, 8))
+    indices, truth = matrix.indices.copy(), matrix.toarray()[:, [1, 4, 5]]
+    blocks = [block.toarray() for _, block in source.Source(matrix, np.array([1, 4, 5])).read()]
+    assert len(blocks) > 8
+    np.testing.assert_array_equal(np.concatenate(blocks), truth)
+    np.testing.assert_array_equal(matrix.indices, indices)
+    assert matrix.data.flags.writeable

@@ -21,7 +21,7 @@ def solve_each(function: Callable[[T], R], problems: Sequence[T], description: s
 
 def stream(jobs: Iterable[tuple[Callable[[Any], R], Any]]) -> Iterator[R]:
     """Each function of its value, in order, with few values in memory at once. A worker reads a Dask value itself."""
-    client = _client()
+    client = active_client()
     if client is None:
         yield from (function(value) for function, value in jobs)
         return
@@ -43,7 +43,7 @@ def stream(jobs: Iterable[tuple[Callable[[Any], R], Any]]) -> Iterator[R]:
         client.cancel(list(running))
 
 
-def _client() -> Any:
+def active_client() -> Any:
     """The active client, as Dask's own collections use it. A job does not hand out further jobs."""
     distributed = sys.modules.get("distributed")
     if distributed is None or deferred.get() is not None:

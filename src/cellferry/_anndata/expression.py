@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 from importlib.util import find_spec
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -149,31 +149,41 @@ def _count_totals(source: Source, where: str) -> Array | None:
     Counts may be fractions, after ambient RNA is removed or cells are scaled. They show by being mostly
     zeros, with a tail that no logarithm has.
     """
-    parts = [part for _, part in source.read(_summary)]
-    n_nan, n_inf, n_negative, n_fractions, n_positive = np.sum([part[0] for part in parts], axis=0)
+    parts = [part for _, part in source.read(_Summary.of)]
+    n_nan, n_inf = sum(part.n_nan for part in parts), sum(part.n_inf for part in parts)
     if n_nan or n_inf:
         raise ValueError(f"{where} must be finite, but has {n_nan} NaN and {n_inf} inf.")
-    if n_negative or not n_positive:
+    lowest, highest = min(part.lowest for part in parts), max(part.highest for part in parts)
+    if not (0 <= lowest <= _LARGEST_LEAST_COUNT and highest > 0):
         return None
-    highest, summed = max(part[1] for part in parts), np.concatenate([part[2] for part in parts])
-    if n_positive == len(summed) * len(source.columns) and source.sample().min() > _LARGEST_LEAST_COUNT:
-        return None
-    long_tailed = n_positive < len(summed) * len(source.columns) / 2 and highest > _TAIL * summed.sum() / n_positive
+    totals, n_positive = np.concatenate([part.totals for part in parts]), sum(part.n_positive for part in parts)
+    long_tailed = n_positive < len(totals) * len(source.columns) / 2 and highest > _TAIL * totals.sum() / n_positive
     # From 2**23 on, every float32 is a whole number.
-    return summed if (not n_fractions and highest < 2**23) or long_tailed else None
+    return totals if (all(part.is_whole for part in parts) and highest < 2**23) or long_tailed else None
 
 
-def _summary(block: Any) -> tuple[list[int], float, Array | None]:
-    """How many values are NaN and infinite, whether any is negative or a fraction, how many are positive; the
-    largest; and the rows' totals. It stops at the first of these that rules out counts."""
-    values = block.data if sparse.issparse(block) else block
-    lowest, highest = values.min(initial=0), values.max(initial=0)
-    if not np.isfinite([lowest, highest]).all():
-        return [np.isnan(values).sum(), np.isinf(values).sum(), 0, 0, 0], highest, None
-    if lowest < 0:
-        return [0, 0, 1, 0, 0], highest, None
-    has_fractions = not np.array_equal(values, np.rint(values))
-    return [0, 0, 0, has_fractions, int(np.count_nonzero(values))], highest, block @ np.ones(block.shape[1])
+class _Summary(NamedTuple):
+    """Of a block of values. What follows the first field that rules out counts is not computed."""
+
+    n_nan: int
+    n_inf: int
+    lowest: float
+    highest: float
+    is_whole: bool = False
+    n_positive: int = 0
+    totals: Any = None
+
+    @classmethod
+    def of(cls, block: Any) -> "_Summary":
+        values = block.data if sparse.issparse(block) else block
+        lowest = values.min(initial=0 if values.size < np.prod(block.shape) else np.inf)
+        highest = values.max(initial=0)
+        if not np.isfinite([lowest, highest]).all():
+            return cls(np.isnan(values).sum(), np.isinf(values).sum(), lowest, highest)
+        if lowest < 0:
+            return cls(0, 0, lowest, highest)
+        is_whole, n_positive = np.array_equal(values, np.rint(values)), int(np.count_nonzero(values != 0))
+        return cls(0, 0, lowest, highest, is_whole, n_positive, block @ np.ones(block.shape[1]))
 
 
 def _logged_total(source: Source) -> float:

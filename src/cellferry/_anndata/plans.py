@@ -5,7 +5,7 @@ run of columns there, and ends that have no cell in common share a run: a time c
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any, Self
 
@@ -110,6 +110,7 @@ class StoredPlans:
     cells: Cells
     slots: Slots
     record: dict[str, Any]
+    _read: dict[str, list[Any]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def of(cls, data: Data, key: str) -> Self:
@@ -179,4 +180,7 @@ class StoredPlans:
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _obsm(self, key: str) -> list[Any]:
-        return [in_memory(lookup(part.obsm, key, "obsm")) for part in self.cells.parts]
+        """Read once, since it may be lazy."""
+        if key not in self._read:
+            self._read[key] = [in_memory(lookup(part.obsm, key, "obsm")) for part in self.cells.parts]
+        return self._read[key]

@@ -1,9 +1,11 @@
 """One matrix of expression, in memory, backed or lazy, as runs of rows."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -13,13 +15,13 @@ from anndata.experimental import read_elem_lazy
 from scipy import sparse
 
 from .._settings import settings
-from .._workers import stream
-from ..ot._threads import blocks
+from .._workers import active_client, stream
+from ..ot._threads import blocks, run_all, serial_blas
 from ..ot._types import Array
 from ..steps._representation import dense
 from .cells import lookup
 
-_BLOCK_VALUES = 2**24
+_BLOCK_VALUES, _BLOCKS_AT_ONCE = 2**24, 4
 _LAZY_PARTS = 4  # each of Dask's threads holds several copies of a block of a lazy layer
 
 
@@ -28,7 +30,8 @@ def in_memory(values: Any) -> Any:
     if hasattr(values, "columns"):  # a DataFrame, perhaps lazy or of nullable types
         values = pd.DataFrame({name: np.asarray(values[name]) for name in values.columns}).infer_objects().to_numpy()
     values = values.compute() if is_lazy(values) else values
-    values = sparse.csr_matrix(values) if sparse.issparse(values) else np.asarray(values)
+    if type(values) is not sparse.csr_matrix:
+        values = sparse.csr_matrix(values) if sparse.issparse(values) else np.asarray(values)
     if values.dtype.kind not in "biuf":
         raise TypeError(f"Expected numbers, but got values of type {values.dtype}.")
     if sparse.issparse(values) and not values.has_canonical_format:
@@ -40,6 +43,11 @@ def in_memory(values: Any) -> Any:
 def is_lazy(values: Any) -> bool:
     """Whether these are a Dask array."""
     return hasattr(values, "compute")
+
+
+def is_in_memory(matrix: Any) -> bool:
+    """Whether this is neither backed nor lazy."""
+    return sparse.issparse(matrix) or isinstance(matrix, np.ndarray)
 
 
 def matrix_of(part: AnnData, layer: str | None) -> Any:
@@ -57,8 +65,7 @@ def matrix_of(part: AnnData, layer: str | None) -> Any:
 
 def stays_lazy(cells: int, matrix: Any) -> bool:
     """Whether a dense layer of this matrix, with as many cells in all, is left to Dask."""
-    is_backed = not (is_lazy(matrix) or sparse.issparse(matrix) or isinstance(matrix, np.ndarray))
-    return is_lazy(matrix) or (is_backed and 4.0 * cells * matrix.shape[1] > settings.memory_budget)
+    return is_lazy(matrix) or (not is_in_memory(matrix) and 4.0 * cells * matrix.shape[1] > settings.memory_budget)
 
 
 @dataclass(frozen=True)
@@ -74,11 +81,15 @@ class Source:
         self, job: Callable[..., Any] | None = None, *per_cell: Array, costly: bool = False
     ) -> Iterator[tuple[slice, Any]]:
         """As `steps._representation.Blocks`."""
-        runs, whole = _runs(self.matrix), np.array_equal(self.columns, np.arange(self.matrix.shape[1]))
-        jobs = ((self._job(rows, None if whole else self.columns, job, per_cell), self.matrix[rows]) for rows in runs)
+        matrix, (n, width) = self.matrix, self.matrix.shape
+        columns = None if np.array_equal(self.columns, np.arange(width)) else self.columns
+        # Of a sparse block, only the chosen columns can become dense.
+        runs = _runs(matrix, max(len(self.columns), 4 * matrix.nnz // n) if sparse.issparse(matrix) else width)
+        jobs = ((self._job(rows, columns, job, per_cell), _cut(matrix, rows)) for rows in runs)
         # Sending a block away costs more than a light job on it.
-        results = stream(jobs) if costly or is_lazy(self.matrix) else (function(block) for function, block in jobs)
-        return zip(runs, results, strict=True)
+        if is_lazy(matrix) or (costly and active_client() is not None):
+            return zip(runs, stream(jobs), strict=True)
+        return zip(runs, _on_threads(jobs, _BLOCKS_AT_ONCE if is_in_memory(matrix) else 1), strict=True)
 
     def sample(self) -> Any:
         """Evenly spaced rows, as they are stored."""
@@ -90,7 +101,7 @@ class Source:
         job, (n, width) = partial(_changed, change, self.columns), self.matrix.shape
         if not lazy:
             out = np.empty((n, width), np.float32)
-            for rows in _runs(self.matrix):
+            for rows in _runs(self.matrix, width):
                 out[rows] = self._job(rows, None, job, per_cell)(self.matrix[rows])
             return out
         import dask
@@ -99,11 +110,11 @@ class Source:
         matrix = self.matrix
         if not is_lazy(matrix):
             matrix = read_elem_lazy(
-                getattr(matrix, "group", matrix), chunks=(_runs(matrix, _LAZY_PARTS)[0].stop, width)
+                getattr(matrix, "group", matrix), chunks=(_runs(matrix, _LAZY_PARTS * width)[0].stop, width)
             )
         tasks = [
             (dask.delayed(self._job(rows, None, job, per_cell), pure=False, traverse=False)(matrix[rows]), rows)
-            for rows in _runs(matrix, _LAZY_PARTS)
+            for rows in _runs(matrix, _LAZY_PARTS * width)
         ]
         return da.concatenate(
             [da.from_delayed(task, (rows.stop - rows.start, width), np.float32) for task, rows in tasks]
@@ -115,8 +126,27 @@ class Source:
         return partial(_run, columns, factors, job, tuple(values[rows] for values in per_cell))
 
 
-def _runs(matrix: Any, parts: int = 1) -> list[slice]:
-    n, size = matrix.shape[0], max(1, _BLOCK_VALUES // parts // matrix.shape[1])
+def _cut(matrix: Any, rows: slice) -> Any:
+    """Some rows; of a sparse matrix too, as a view. scipy's slicing and its constructor would both copy them."""
+    if not sparse.issparse(matrix):
+        return matrix[rows]
+    starts = matrix.indptr[rows.start : rows.stop + 1]
+    block = sparse.csr_matrix((len(starts) - 1, matrix.shape[1]), dtype=matrix.dtype)
+    block.data, block.indices = (values[starts[0] : starts[-1]] for values in (matrix.data, matrix.indices))
+    block.data.flags.writeable = block.indices.flags.writeable = False
+    block.indptr = starts - starts[0]
+    return block
+
+
+def _on_threads(jobs: Iterator[tuple[Callable[[Any], Any], Any]], at_once: int) -> Iterator[Any]:
+    while wave := list(islice(jobs, at_once)):
+        with serial_blas() if len(wave) > 1 else nullcontext():
+            results = run_all(lambda job: job[0](job[1]), wave)
+        yield from results
+
+
+def _runs(matrix: Any, values_per_row: int) -> list[slice]:
+    n, size = matrix.shape[0], max(1, _BLOCK_VALUES // values_per_row)
     if not is_lazy(matrix):
         return blocks(n, size)
     # A chunk is read whole, so runs end where chunks do, unless one is too large to be dense.
@@ -148,5 +178,7 @@ def log_normalized(block: Any, factors: Array) -> Any:
     factors = factors.astype(np.float32)
     if not sparse.issparse(block):
         return np.log1p(block.astype(np.float32, copy=False) * factors[:, None])
-    data = np.log1p(block.data.astype(np.float32, copy=False) * np.repeat(factors, np.diff(block.indptr)))
-    return sparse.csr_matrix((data, block.indices, block.indptr), block.shape)
+    logged, data = copy(block), np.repeat(factors, np.diff(block.indptr))
+    data *= block.data.astype(np.float32, copy=False)
+    logged.data = np.log1p(data, out=data)
+    return logged

@@ -11,7 +11,6 @@ from scipy.sparse.linalg import eigsh
 
 from .._log import progress
 from .._settings import settings
-from ..ot._threads import blocks
 from ..ot._types import Array
 
 _CHEAP = 1e9
@@ -88,10 +87,10 @@ class PrincipalAxes:
             centred = np.concatenate([block for _, block in read(partial(_centred, mean, unit))])
             axes = np.linalg.qr((centred.T @ _leading(centred @ centred.T, k, n)).astype(float))[0]
         else:
-            scatter = np.zeros((g, g), unit.dtype, order="F")
-            for _, part in progress(read(partial(_upper_scatter, mean, unit), costly=True), "PCA"):
+            scatter = np.zeros((g, g), unit.dtype)
+            for _, part in progress(read(partial(_scatter, mean, unit), costly=True), "PCA"):
                 scatter += part
-            axes = _leading(scatter + np.triu(scatter, 1).T, k, n)
+            axes = _leading(scatter, k, n)
         axes = axes * np.sign(axes[np.abs(axes).argmax(0), np.arange(k)])
         return cls(mean, np.ascontiguousarray(axes, np.float32))
 
@@ -118,14 +117,12 @@ def _leading(products: Array, k: int, n: int) -> Array:
 
 
 def _centred(mean: Array, unit: np.floating, block: Any) -> Array:
-    centred = (dense(block) - mean.astype(np.result_type(block.dtype, unit))).astype(unit.dtype, copy=False)
+    centred = dense(block).astype(np.result_type(block.dtype, unit), copy=not sparse.issparse(block))
+    centred -= mean.astype(centred.dtype)
     centred /= unit
-    return centred
+    return centred.astype(unit.dtype, copy=False)
 
 
-def _upper_scatter(mean: Array, unit: np.floating, block: Any) -> Array:
-    g, dtype = len(mean), unit.dtype
-    scatter, add_products = np.zeros((g, g), dtype, order="F"), linalg.get_blas_funcs("syrk", dtype=dtype)
-    for rows in blocks(block.shape[0], 2**22 // g):
-        add_products(1.0, _centred(mean, unit, block[rows]).T, beta=1.0, c=scatter, overwrite_c=True)
-    return scatter
+def _scatter(mean: Array, unit: np.floating, block: Any) -> Array:
+    centred = _centred(mean, unit, block)
+    return centred.T @ centred
