@@ -144,21 +144,6 @@ def test_an_uncorrected_batch_of_cells_is_not_absent_but_its_absent_type_is(seed
     assert ((cells.obs["mapping_status"] == "absent") == (cells.obs["type"] == "t2")).mean() > 0.97
 
 
-@pytest.mark.filterwarnings("ignore:The shared genes")
-@pytest.mark.parametrize("seed", range(2))
-def test_a_lone_rare_type_is_known_by_its_markers_in_another_assay(seed):
-    rng = np.random.default_rng(seed)
-    rates = rng.lognormal(0.5, 0.5, 30) * np.where(
-        np.arange(30) // 4 == np.arange(4)[:, None], 2, 0.1 + 0.9 * (np.arange(30) > 15)
-    )
-    kinds = np.repeat(np.arange(4), (40, 300, 100, 100))
-    cells = ad.AnnData(rng.poisson(rates[kinds]), {"type": pd.Categorical(kinds)})
-    counts = rng.poisson(rates[0] * rng.lognormal(0, 0.8, 30), (150, 30))
-    tissue = ad.AnnData(counts, obsm={"spatial": rng.random((150, 2))})
-    cf.tl.spatial_map(cells, tissue)
-    assert cf.tl.spot_proportions(cells, tissue, "type", deconvolve=False)["0"].mean() > 0.9
-
-
 def test_names_that_do_not_mean_the_same_genes_warn():
     cells, tissue, _ = gradients(shared=30)
     tissue.X = np.roll(tissue.X, 7, axis=1)
@@ -342,3 +327,57 @@ def test_imputing_many_sparse_genes_takes_little_more_than_the_result(monkeypatc
     tracemalloc.stop()
     assert imputed.shape == (1500, 3000)
     assert peak < 4 * 6000 * 3000  # the cells' genes, were they dense
+
+
+def _lone_type(seed):
+    """Counts of four types, and a tissue of the rarest from another assay."""
+    rng = np.random.default_rng(seed)
+    rates = rng.lognormal(0.5, 0.5, 30) * np.where(
+        np.arange(30) // 4 == np.arange(4)[:, None], 2, 0.1 + 0.9 * (np.arange(30) > 15)
+    )
+    kinds = np.repeat(np.arange(4), (40, 300, 100, 100))
+    cells = ad.AnnData(rng.poisson(rates[kinds]), {"type": pd.Categorical(kinds)})
+    counts = rng.poisson(rates[0] * rng.lognormal(0, 0.8, 30), (150, 30))
+    return cells, ad.AnnData(counts, obsm={"spatial": rng.random((150, 2))})
+
+
+@pytest.mark.filterwarnings("ignore:The shared genes")
+@pytest.mark.parametrize("seed", range(2))
+def test_a_lone_rare_type_is_known_by_its_markers_in_another_assay(seed):
+    cells, tissue = _lone_type(seed)
+    cf.tl.spatial_map(cells, tissue)
+    assert cf.tl.spot_proportions(cells, tissue, "type", deconvolve=False)["0"].mean() > 0.9
+
+
+@pytest.mark.filterwarnings("ignore:The shared genes")
+@pytest.mark.parametrize("change", ["centred tissue", "scaled tissue", "scaled cells", "scaled both"])
+def test_centring_and_scanpys_scaling_are_undone(change):
+    sides = cells, tissue = _lone_type(0)
+    for side, name in zip(sides, ("cells", "tissue"), strict=True):
+        side.X = np.log1p(side.X)
+        if name in change or "both" in change:
+            mean, std = side.X.mean(0), side.X.std(0)
+            side.X -= mean
+            if "scaled" in change:
+                side.X /= np.where(std > 0, std, 1)
+                side.var["mean"], side.var["std"] = mean, std
+    plain = _lone_type(0)
+    for side in plain:
+        side.X = np.log1p(side.X)
+    for pair in (sides, plain):
+        cf.tl.spatial_map(*pair)
+    found, wanted = (cf.tl.spot_proportions(*pair, "type") for pair in ((cells, tissue), plain))
+    assert found["0"].mean() > 0.8
+    assert found.mean().to_numpy() == pytest.approx(wanted.mean().to_numpy(), abs=0.05)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_cells_beyond_the_cut_edge_of_a_striped_tissue_do_not_pass_for_a_batch(seed):
+    cells, tissue, _ = gradients(900, 900, noise=0.1, seed=seed)
+    for side, xy in ((cells, cells.obsm["truth"]), (tissue, tissue.obsm["spatial"])):
+        side.X[:, :4] = 4 + 2 * np.sin(6.3 * xy[:, [0, 0, 1, 1]] * [1, 1, 0.5, 0.5] + [0, 1.6, 0, 1.6])
+        side.X[:, 4:8] = 2 * xy[:, :1]
+    cf.tl.spatial_map(cells, tissue[tissue.obsm["spatial"][:, 1] < 0.5].copy())
+    absent, y = cells.obs["mapping_status"] == "absent", cells.obsm["truth"][:, 1]
+    assert absent[y > 0.7].mean() > 0.95
+    assert not absent[y < 0.5].any()

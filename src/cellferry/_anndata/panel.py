@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 from anndata import AnnData
+from pandas.api.types import is_numeric_dtype
 from scipy import sparse
 
 from .._log import info
@@ -17,6 +18,7 @@ from .source import log_normalized
 
 _MOST_GENES = 1000
 FEWEST_FOR_TOTALS = 10  # the total of fewer genes is signal, not depth
+_ROUNDING, _ALIKE = 1e-3, 1.05  # on the log scale, and a ratio of spreads
 _TYPICAL = 5  # the mean that intensities are scaled to, as if they were counts
 
 
@@ -59,6 +61,9 @@ class Panel:
         if len(tissue.genes) < FEWEST_FOR_TOTALS and totalled:
             tissue = replace(tissue, sources=(replace(tissue.sources[0], factors=np.ones(len(tissue.cells))),))
         sides = [stacked(side.select(columns)) for side, columns in ((cells, own), (tissue, other))]
+        restored = [_unscaled(*side) for side in zip(sides, (cells, tissue), (own, other), strict=True)]
+        if all(side.min() >= 0 for side in restored):
+            sides = restored
         if linear := [side for side in (0, 1) if sides[side].min() >= 0 and sides[side].max() > LARGEST_LOG]:
             info("taking log1p of values that look like intensities")
         for side in linear:
@@ -84,6 +89,24 @@ class Panel:
 def unlogged(values: Any) -> Any:
     """The inverse of log1p, dense or sparse."""
     return values.expm1() if sparse.issparse(values) else np.expm1(values)
+
+
+def _unscaled(values: Any, expression: Expression, columns: Array) -> Any:
+    """As they were before centring or scaling, if that can be told. The genes' levels say which types are there."""
+    if values.min() >= 0:
+        return values
+    scaled, var = dense(values), expression.cells.parts[0].var
+    lowest, spreads = scaled.min(0), scaled.std(0, dtype=float)
+    if all(key in var.columns and is_numeric_dtype(var[key].dtype) for key in ("mean", "std")):  # from sc.pp.scale
+        mean, std = (np.asarray(var[key], np.float32)[columns] for key in ("mean", "std"))
+        if (lowest * std + mean >= -_ROUNDING).all():
+            restored = scaled * std + mean
+            return restored * (restored > _ROUNDING)
+    # After centring alone, the zeros are each gene's lowest value. Spreads that are alike were scaled too, and are lost.
+    middle, wide = np.quantile(spreads[spreads > 0], [0.5, 0.9]) if spreads.any() else (0, 0)
+    is_centred = (np.abs(scaled.mean(0, dtype=float)) < _ROUNDING).all() and wide > _ALIKE * middle
+    has_zeros = np.median(np.count_nonzero(scaled == lowest, axis=0)) > max(len(scaled) / 100, 1)
+    return scaled - lowest if is_centred and has_zeros else values
 
 
 def _has_equal_totals(expression: Expression) -> bool:

@@ -45,7 +45,7 @@ def extend(section: Section, fit: Fit, sampled: tuple[Array, Array], kinds: Kind
         costs = with_data(support, problem.base.cost.entries(*pairs) / fit.misfit)
         spots = Kinds.of(fit.comparison.points(section.cells.values[:1], section.spots.values)[1], section.device)
         present, abundance = presence(costs, kinds, linear.b)
-        matched = across_batches(present, costs, kinds), presence(costs.T.tocsr(), spots, linear.a)[0]
+        matched = across_batches(present, costs, kinds, section.device), presence(costs.T.tocsr(), spots, linear.a)[0]
         del costs
         if linear.rho[0] < np.inf:  # a kind sends what the tissue holds of it, and not its share of the cells
             held = np.maximum(abundance, _SCARCEST) / np.clip(abundance, 1, _BY_CHANCE)

@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 
 from ...ot._coupling import from_rows, safe_inverse
@@ -20,6 +21,7 @@ _SCARCE = 0.0, 0.3  # a kind's share of the other side, over its share of its ow
 _FITTING = 0.85, 1.05  # the cost to the best partner, over what that partner's matches usually cost
 _REMOTE = 2.0, 4.0  # the same cost, over the plan's mean
 _PROBES, _DOUBTED = 400, 0.9
+_SURVEYED, _SHARED_NEIGHBORS, _WHOLE = 1500, 7, 0.9  # a fixed sample, or doublets would join any types
 _PARALLEL = 0.5  # a cosine
 _DISTINCT = 0.3  # a squared distance between two kinds, over the cells' variance
 _KEPT = 0.5  # a batch changes the contrast between two kinds by less than this share of its square
@@ -65,13 +67,15 @@ def presence(costs: sparse.csr_matrix, kinds: Kinds, weights: Array) -> tuple[Ar
     return np.minimum(present, 1 - ramp(cheapest, *_REMOTE)), abundance
 
 
-def across_batches(present: Array, costs: sparse.csr_matrix, kinds: Kinds) -> Array:
+def across_batches(present: Array, costs: sparse.csr_matrix, kinds: Kinds, device: Device) -> Array:
     """The cells' presence, once those of a batch that is unlike the tissue count as their like in a better batch do.
 
     No labels are needed. An absent type lies beside one kind, but a batch lies beside several, in one direction.
+    So does all that lies beyond the cut edge of a smooth tissue, but that is of one piece with the rest.
     """
     doubted, step = np.flatnonzero(present < 1), 1 + len(present) // _PROBES
-    if not len(witnesses := np.flatnonzero(present < _DOUBTED)[::step]):
+    witnesses = np.flatnonzero(present < _DOUBTED)[::step]
+    if not len(witnesses) or _is_one_piece(kinds.points, device):
         return present
     partners, trust = _likeness(costs), present**2 + 1e-6
     at_spots = (partners.T @ (kinds.points * trust[:, None])) / (partners.T @ trust)[:, None]
@@ -96,6 +100,13 @@ def across_batches(present: Array, costs: sparse.csr_matrix, kinds: Kinds) -> Ar
 
     run_all(judge, blocks(len(doubted), 2**10))
     return np.maximum(present, kinds.pooling @ (gained * (1 - present)) / (kinds.pooling @ (1 - present) + 1e-9))
+
+
+def _is_one_piece(points: Array, device: Device) -> bool:
+    """Whether nearly all points are joined by chains of mutual neighbours that have many neighbours in common."""
+    near = (Kinds.of(points[:: 1 + len(points) // _SURVEYED], device).pooling > 0).astype(np.int32)
+    pieces = connected_components((near @ near.T).multiply(near.multiply(near.T)) >= _SHARED_NEIGHBORS)[1]
+    return bool(np.bincount(pieces).max() > _WHOLE * len(pieces))
 
 
 def _likeness(costs: sparse.csr_matrix) -> sparse.csr_matrix:

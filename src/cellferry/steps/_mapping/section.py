@@ -103,18 +103,20 @@ def _in_best_units(sample: Section, profiles: Profiles) -> Fit:
     # Masses that gather on the best fits, as under a low rho, would draw the units after them until the plan collapsed.
     focus = min(sum(as_rhos(sample.rho)) / (2 * _STABLE_RHO), 1)
     even = np.ones(len(sample.geodesics)), np.ones(len(sample.density))
-    best = _settle(sample, given.calibrated(*even), focus)
-    remoteness, mismatch = best.comparison.remoteness(sample.device), profiles.mismatch(*best.plan.marginals)
+    plain = _settle(sample, given.calibrated(*even), focus)
+    remoteness, mismatch = plain.comparison.remoteness(sample.device), profiles.mismatch(*plain.plan.marginals)
     if len(given.gains) < _FEWEST_TO_JUDGE or (remoteness < _MIXED and mismatch < _USUAL_MISMATCH):
-        return best
+        return plain
     # Units that are free to move can fit a tissue of one or two types to the wrong ones as closely as to the right
-    # ones. So fixed units compete, and a fit pays for the efficiencies that it needs.
-    guessed = given.calibrated(profiles.composition(), even[1])
-    rivals = [_settle(sample, *start) for start in ((guessed, focus), (given, 0), (guessed, 0))]
-    price = remoteness * (1 + mismatch)
-    for fit in rivals:
+    # ones. So fixed units compete, the given ones first, and a fit pays for the efficiencies that it needs.
+    fits = [_settle(sample, given, 0), plain]
+    if profiles.are_logs:
+        guessed = given.calibrated(profiles.composition(), even[1])
+        fits += [_settle(sample, guessed, power) for power in (focus, 0)]
+    best, price = plain, np.inf
+    for fit in fits:
         other = fit.comparison.remoteness(sample.device) * (1 + profiles.mismatch(*fit.plan.marginals))
-        if other < _CLEARLY * price and fit.convergence.converged:
+        if other < _CLEARLY * price and (fit is plain or fit.convergence.converged):
             best, price = fit, other
     return best
 
