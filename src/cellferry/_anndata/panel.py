@@ -102,7 +102,7 @@ def _unscaled(values: Any, expression: Expression, columns: Array) -> Any:
         if (lowest * std + mean >= -_ROUNDING).all():
             restored = scaled * std + mean
             return restored * (restored > _ROUNDING)
-    # After centring alone, the zeros are each gene's lowest value. Spreads that are alike were scaled too, and are lost.
+    # After centring alone, the zeros are each gene's lowest value. Spreads that are alike were scaled too.
     middle, wide = np.quantile(spreads[spreads > 0], [0.5, 0.9]) if spreads.any() else (0, 0)
     is_centred = (np.abs(scaled.mean(0, dtype=float)) < _ROUNDING).all() and wide > _ALIKE * middle
     has_zeros = np.median(np.count_nonzero(scaled == lowest, axis=0)) > max(len(scaled) / 100, 1)

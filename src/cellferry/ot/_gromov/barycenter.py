@@ -149,8 +149,11 @@ def gromov_barycenter(
     return GromovBarycenter(centre, geometry, tuple(couplings), support, tuple(losses[1:]), report)
 
 
-def squared_distances(pairs: sparse.csr_matrix, first: Array, second: Array) -> Array:
-    """Between the rows of two arrays, for each stored entry of `pairs`."""
+def listed_squares(pairs: sparse.csr_matrix, first: Array, second: Array) -> Array:
+    """Squared distances between the rows of two arrays, for each stored entry of `pairs`.
+
+    In numpy, unlike `_pairs.squared_distances`: loading any compiled code would take longer than aligning small slices.
+    """
     rows = np.repeat(np.arange(pairs.shape[0], dtype=np.int32), np.diff(pairs.indptr))
 
     def measure(part: slice) -> Array:
@@ -165,7 +168,7 @@ def _linear(own: Array, centre: Array, pairs: sparse.csr_matrix | None) -> dict[
     """The linear term, as `solve_gromov` takes it."""
     if pairs is None:
         return {"features": (own, centre)}
-    return {"cost": SparseCost(with_data(pairs, squared_distances(pairs, own, centre)))}
+    return {"cost": SparseCost(with_data(pairs, listed_squares(pairs, own, centre)))}
 
 
 def _require_features(space: Geometry, values: Array, width: int, name: str) -> None:

@@ -21,7 +21,7 @@ from .profiles import Profiles
 
 _HOTTEST, _WARM, _COOLING, _SHARPEST = 0.2, 0.05, 0.6, 0.003
 _BLUR_PER_MISFIT, _BLUR_PER_DISTORTION = 0.27, 0.15
-_ROUGH = 0.02, 30
+_ROUGH, _FINE, _ROUGH_ROUNDS = (0.02, 30), (0.002, 60), 20  # Sinkhorn's tolerance and iterations
 _SETTLED, _MOST_ROUNDS = 0.01, 60
 _STABLE_RHO = 0.1
 _MIXED, _CLEARLY, _FEWEST_TO_JUDGE = 2.2, 0.97, 5
@@ -127,11 +127,14 @@ def _settle(section: Section, comparison: Comparison, focus: float, start: Coupl
     The units are fitted under the plan's marginals to the power `focus`; at 0 they are kept. The plan is held at a
     mass of 1 in the quadratic term, which a low rho would otherwise empty.
     """
-    epsilon, g, trace = max(_HOTTEST if start is None else _WARM, section.epsilon or 0), None, []
+    epsilon, g = max(_HOTTEST if start is None else _WARM, section.epsilon or 0), None
+    trace: list[float] = []
     while True:
         problem = section.pose(comparison, epsilon)
         before = (independent(problem) if start is None else lend(problem, start)).summary
-        start = plan = sinkhorn(problem.around(before, penalized=False)[0], *_ROUGH, g)
+        # The errors of rough solves could keep a plan moving for ever.
+        care = _ROUGH if len(trace) < _ROUGH_ROUNDS else _FINE
+        start = plan = sinkhorn(problem.around(before, penalized=False)[0], *care, g)
         after = problem.summarize(plan)
         after, g = after.scaled(1 / after.mass), plan.potentials[1]
         misfit, distortion = problem.linear_weight * after.linear, problem.quadratic_weight * after.distortion(after)

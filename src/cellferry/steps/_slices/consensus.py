@@ -7,7 +7,7 @@ from scipy import sparse
 
 from ...ot import PointCloud, gromov_barycenter
 from ...ot._coupling import safe_inverse
-from ...ot._gromov.barycenter import squared_distances
+from ...ot._gromov.barycenter import listed_squares
 from ...ot._gromov.geometry import as_geometry
 from ...ot._gromov.solve import pose_gromov
 from ...ot._types import Array, Device
@@ -36,7 +36,7 @@ def consensus_weights(
             features[place] = tissue.features[own] - tissue.features[own].mean(0) + home.features[covered].mean(0)
     # As in `couple`, a typical difference between nearby spots costs 1, and so does a distance of REACH spacings:
     # moving one spot by d distorts the squared distances to the others by about 4 d² times their variance.
-    noise = np.sqrt(squared_distances(supports[template], home.features, home.features).mean()) or 1.0
+    noise = np.sqrt(listed_squares(supports[template], home.features, home.features).mean()) or 1.0
     length = np.sqrt(2 * REACH * home.spacing * np.sqrt(home.points.var(0).sum()))
     shapes = {
         place: as_geometry(tissues[place].points[own] / length, "sqeuclidean", "A slice", device)

@@ -9,7 +9,7 @@ from scipy import sparse
 from scipy.spatial import KDTree
 
 from ...ot import SparseCost, SparseCoupling, nearest_neighbors
-from ...ot._gromov.barycenter import squared_distances
+from ...ot._gromov.barycenter import listed_squares
 from ...ot._solve import pose, solve_problem
 from ...ot._sparse_cost import with_data
 from ...ot._threads import blocks, run_all
@@ -38,7 +38,7 @@ class Candidates:
         support = (forward + backward.T).tocsr()
         support.sort_indices()
         limit = max(OVERLAPPING * spacing, gaps.min())
-        distances = with_data(support, squared_distances(support, first, second) / spacing**2)
+        distances = with_data(support, listed_squares(support, first, second) / spacing**2)
         return cls(distances, (gaps <= limit, other_gaps <= limit))
 
     @property
@@ -50,7 +50,7 @@ class Candidates:
         """The pairs' squared differences in some values, relative to their mean where the slices overlap."""
         pairs, (rows, columns) = self.distances, self.overlapping
         # Centring on the overlap removes a batch effect, whatever else either slice holds.
-        squares = squared_distances(pairs, first - first[rows].mean(0), second - second[columns].mean(0))
+        squares = listed_squares(pairs, first - first[rows].mean(0), second - second[columns].mean(0))
         return squares / (squares[np.repeat(rows, np.diff(pairs.indptr)) & columns[pairs.indices]].mean() or 1)
 
 
