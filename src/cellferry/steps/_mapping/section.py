@@ -24,7 +24,8 @@ _BLUR_PER_MISFIT, _BLUR_PER_DISTORTION = 0.27, 0.15
 _ROUGH, _FINE, _ROUGH_ROUNDS = (0.02, 30), (0.002, 60), 20  # Sinkhorn's tolerance and iterations
 _SETTLED, _MOST_ROUNDS = 0.01, 60
 _STABLE_RHO = 0.1
-_MIXED, _CLEARLY, _FEWEST_TO_JUDGE = 2.2, 0.97, 5
+_MIXED, _FEWEST_TO_JUDGE = 2.2, 5
+_TO_BEAT_GIVEN, _TO_BEAT_FITTED = 0.97, 0.985  # shares of a fit's price
 _USUAL_MISMATCH = 0.5  # between assays
 _SEARCH_FROM = 0.1  # the alpha from which the shapes can hold a plan in a wrong orientation
 _ELSEWHERE = 0.3  # the mean move, in radii of the section, that makes a plan another one
@@ -113,11 +114,11 @@ def _in_best_units(sample: Section, profiles: Profiles) -> Fit:
     if profiles.are_logs:
         guessed = given.calibrated(profiles.composition(), even[1])
         fits += [_settle(sample, guessed, power) for power in (focus, 0)]
-    best, price = plain, np.inf
+    best, limit = plain, np.inf
     for fit in fits:
-        other = fit.comparison.remoteness(sample.device) * (1 + profiles.mismatch(*fit.plan.marginals))
-        if other < _CLEARLY * price and (fit is plain or fit.convergence.converged):
-            best, price = fit, other
+        price = fit.comparison.remoteness(sample.device) * (1 + profiles.mismatch(*fit.plan.marginals))
+        if price < limit and (fit is plain or fit.convergence.converged):
+            best, limit = fit, price * (_TO_BEAT_GIVEN if fit is fits[0] else _TO_BEAT_FITTED)
     return best
 
 
