@@ -9,6 +9,7 @@ from ._anndata.cellrank import cellrank_couplings
 from ._anndata.cells import Cells, Data, Design, batch_name, lookup
 from ._anndata.plans import StoredPlans
 from ._anndata.results import Slots
+from ._anndata.translated import TARGET_END, stored_translation
 from ._log import warn
 from .ot import Coupling, SparseCoupling
 from .steps import Gromov, Pair, Transport
@@ -22,13 +23,15 @@ def coupling(adata: Data, key: str, source: Any, target: Any, *, condition: Any 
     """The coupling of `source` to `target` (batches, times or slices) in the result `key`, both in `adata`'s order.
 
     `condition` names one, where a time course was coupled for each. A result that several AnnData objects
-    share needs the list of them. Cells may have been reordered since, but not dropped.
+    share needs the list of them, and a translation its source first. Cells may have been reordered since, but not
+    dropped.
 
     Between batches, the mass is the matched share of the source cells that has partners in the target, so at most 1.
     """
     slots, parts = Slots.of(key), Cells.of(adata).parts
-    if "plans" in slots.record(parts[0]):
-        return StoredPlans.of(adata, key).find(source, target, "" if condition is None else condition).coupling
+    if "plans" in (record := slots.record(parts[0])):
+        plans = stored_translation(*parts, slots=slots) if TARGET_END in record else StoredPlans.of(adata, key)
+        return plans.find(source, target, "" if condition is None else condition).coupling
     if len(parts) > 1:
         raise ValueError("After a fit to several AnnData objects, the coupling is in the pipeline's coupling_.")
     return _between_batches(parts[0], slots, source, target)

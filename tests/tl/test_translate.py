@@ -177,13 +177,43 @@ def test_the_result_and_its_coupling_survive_files_and_reordering(tmp_path):
     assert np.array_equal(np.random.get_state()[1], state)  # noqa: NPY002
 
 
-def test_translating_back_does_not_destroy_the_first_result():
-    source, target = pair()
-    cf.tl.translate(source, target)
+def test_one_target_serves_several_sources_and_translates_back():
+    (first, target), second = pair(), pair()[0][::2].copy()
+    cf.tl.translate(first, target, joint=True)
+    before = state_of(target)
+    cf.tl.translate(second, target)
+    assert state_of(target) == before
     with pytest.raises(ValueError, match="another key_added"):
-        cf.tl.translate(target, source)
-    cf.tl.translate(target, source, key_added="back")
-    assert min(worst_accuracy(source, target), worst_accuracy(target, source, "X_back")) > 0.95
+        cf.tl.translate(target, first)
+    back = pair()[1]
+    cf.tl.translate(back, first)
+    for source, other in ((first, target), (second, target), (back, first)):
+        coupling = cf.get.coupling([source, other], "translated", "source", "target")
+        np.testing.assert_allclose(coupling.barycenters(other.X), source.obsm["X_translated"], atol=1e-3)
+
+
+def test_a_copy_holds_its_coupling_and_the_target_may_be_a_view_of_a_file(tmp_path):
+    source, target = pair()
+    target.write_h5ad(tmp_path / "atlas.h5ad")
+    view = ad.read_h5ad(tmp_path / "atlas.h5ad", backed="r")[5:]
+    cf.tl.translate(source, view)
+    copied = cf.tl.translate(pair()[0], view, copy=True)
+    assert view.is_view
+    for data in (source, copied, [copied, view]):
+        coupling = cf.get.coupling(data, "translated", "source", "target")
+        np.testing.assert_allclose(coupling.barycenters(target.X[5:]), source.obsm["X_translated"], atol=1e-3)
+    with pytest.raises(ValueError, match="not renamed, dropped or repeated"):
+        cf.get.coupling([source, target[:-5]], "translated", "source", "target")
+
+
+def test_balanced_labels_hold_when_only_a_sample_of_the_cells_is_refined(monkeypatch):
+    monkeypatch.setattr("cellferry.steps._gromov._SAMPLE", 50)
+    source, target = pair((60, 60, 60), (60, 60, 60))
+    for part in (source, target):
+        part.obs["known"] = ["rare", *part.obs["type"][1:]]
+    cf.tl.translate(source, target, label_key="known", rho=None, max_iter=20)
+    assert source.uns["translated"]["converged"]
+    np.testing.assert_allclose(source.obsm["X_translated"][0], target.X[0], atol=1e-3)
 
 
 def test_two_modalities_of_a_mudata():

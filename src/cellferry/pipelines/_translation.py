@@ -11,9 +11,9 @@ from scipy import sparse
 
 from .._anndata.cells import Cells, Design, listed
 from .._anndata.expression import Expression, shared_genes, unique_genes
-from .._anndata.plans import Plan, as_slots
 from .._anndata.results import Slots, require_writable, write
 from .._anndata.space import Representation
+from .._anndata.translated import plan_slots
 from .._settings import settings
 from ..ot import Coupling
 from ..ot._coupling import safe_inverse
@@ -66,7 +66,7 @@ class Translation:
     """After `fit`, source cells × target cells in the inputs' order."""
 
     def fit(self, source: AnnData, target: AnnData) -> Self:
-        """Match the two modalities, and write the result into `source`, and its end of the coupling into `target`."""
+        """Match the two modalities, and write the result into `source`. Only `joint` writes into `target`."""
         cells, slots = (
             Cells.of([source, target]),
             Slots.of(self.default_key if self.key_added is None else self.key_added),
@@ -88,19 +88,16 @@ class Translation:
             slots.matched: matched_shares(sent).astype(np.float32),
             f"{slots.name}_stability": match.stability.astype(np.float32),
         }
-        plan = Plan("source", "target", np.arange(len(x)), np.arange(len(x), len(cells)), coupling)
-        record, both = as_slots([plan], slots, len(cells))
-        record["params"] = self._params()
-        own = record | match.details
+        record, plan = plan_slots(coupling, target, slots)
+        record |= {"params": self._params()} | match.details
         if wanted is not None:
             obsm[slots.imputed] = _imputed(coupling, guides, _expression(sides[1], readers[1], wanted))
-            own["imputed_features"] = target.var_names[wanted].to_numpy(object)
+            record["imputed_features"] = target.var_names[wanted].to_numpy(object)
         if self.joint:
             bases = (geometry.basis for geometry in match.geometries)
-            both[slots.joint] = np.concatenate(joint_embedding(coupling, *bases))
-        ends = [{key: values[rows] for key, values in both.items()} for rows in cells.slices]
-        write(sides[1], slots, _TARGET, record, obsm=ends[1])
-        write(sides[0], slots, _TOOL, own, obsm=obsm | ends[0], obs=obs)
+            obsm[slots.joint], other = joint_embedding(coupling, *bases)
+            write(sides[1], slots, _TARGET, {"params": record["params"]}, obsm={slots.joint: other})
+        write(sides[0], slots, _TOOL, record, obsm=obsm | plan, obs=obs)
         self.coupling_ = coupling
         return self
 
@@ -118,7 +115,8 @@ class Translation:
 
     def _check(self, cells: Cells, slots: Slots, readers: list[Representation]) -> None:
         require_writable(Cells.of(cells.parts[0]), slots, _TOOL)
-        require_writable(Cells.of(cells.parts[1]), slots, _TARGET)
+        if self.joint:
+            require_writable(Cells.of(cells.parts[1]), slots, _TARGET)
         if min(part.n_obs for part in cells.parts) < _FEWEST_CELLS:
             raise ValueError(f"Each modality needs at least {_FEWEST_CELLS} cells to have a shape.")
         if readers[0].use_rep in (slots.points, slots.joint) or readers[1].use_rep == slots.joint:

@@ -88,7 +88,9 @@ class Gromov(Matching):
             a, b = (None if is_held else own for own, is_held in zip(weights, held, strict=True))
             options: dict[str, Any] = {"epsilon": _BLUNTEST, "rho": self.rho, "device": self.device}
             problem = pose_gromov(x, y, cost.banning(*pair.bans), self.alpha, a, b, **options)
-            problem, coupling = self._refined(problem, start, *(shape.shuffled[:_SAMPLE] for shape in shapes))
+            labels = pair.labels or (np.full(len(pair.x), -1), np.full(len(pair.y), -1))
+            samples = map(_sample, shapes, labels, (problem.base.a, problem.base.b))
+            problem, coupling = self._refined(problem, start, *samples)
         gap, moved = chosen.rival
         details = {
             "geometry": "distances" if chosen.rigid else "ranks",
@@ -126,13 +128,15 @@ class Gromov(Matching):
         return cloud, replace(hints, features=(cloud.x, cloud.y))
 
     def _refined(
-        self, problem: GromovProblem, start: LowRankCoupling, rows: Array, columns: Array
+        self, problem: GromovProblem, start: LowRankCoupling, *samples: tuple[Array, Array]
     ) -> tuple[GromovProblem, GromovCoupling]:
         """On a sample of the cells, cool until the blur is in proportion to the misfit that remains.
 
         The sample settles how the two geometries lie on each other, so all the cells need only one linear solve.
         """
+        (rows, a), (columns, b) = samples
         small = problem.take(rows, columns)
+        small = replace(small, base=replace(small.base, a=a, b=b))
         current = lend(small, LowRankCoupling(start.q[rows], start.r[columns], np.nan, start.convergence))
         epsilon = max(self.epsilon or 0, _BLUNTEST)
         while True:
@@ -153,6 +157,14 @@ class Gromov(Matching):
         linear, _ = problem.around(current.summary, penalized=False)
         plan = solve_entropic(linear, self.tol, None, may_sample=True)
         return problem, finish(problem, end._replace(plan=plan))
+
+
+def _sample(shape: Shape, labels: Array, weights: Array) -> tuple[Array, Array]:
+    """Some cells, and their weights. Each label keeps its total, or a balanced matching would have no solution."""
+    _, firsts, codes = np.unique(labels[shape.shuffled], return_index=True, return_inverse=True)
+    places, weights = np.union1d(firsts, np.arange(min(len(codes), _SAMPLE))), weights[shape.shuffled]
+    own, kept = codes[places], weights[places]
+    return shape.shuffled[places], kept * (np.bincount(codes, weights) / np.bincount(own, kept))[own]
 
 
 def _require_room(own: Array, other: Array, allowed: float) -> None:

@@ -55,7 +55,7 @@ def translate(
     impute
         Also estimate the target's features for the source's cells: True for all of them, or their names.
     joint
-        Also embed both modalities in one space.
+        Also embed both modalities in one space. Only this writes to `target`.
     use_rep, layer, mask_var, n_pcs
         As in `transport_correct`; a tuple gives the source and the target each its own.
     alpha
@@ -74,7 +74,7 @@ def translate(
         "cpu", or "cuda" with the `gpu` extra.
     copy
         Leave the input as it is, and return a copy with the result: of `mdata` if that is given, or else of
-        `source`, or with `joint` of both as a tuple. The coupling can be read only from both.
+        `source`, or with `joint` of both as a tuple.
 
     Returns
     -------
@@ -93,7 +93,7 @@ def translate(
     `uns["translated"]`
         The parameters, the `epsilon` and `geometry` chosen, the `distortion`, and whether the matching is `ambiguous`.
     `obsm["translated_plan_terms"]`, `obsm["translated_plan_factors"]`
-        Also in `target`, with `uns["translated"]`: the coupling, which
+        With `uns["translated"]`, the coupling, which
         `cellferry.get.coupling([source, target], "translated", "source", "target")` reads.
     """
     options = {name: value for name, value in locals().items() if name not in ("source", "target", "mdata", "copy")}
@@ -105,6 +105,6 @@ def translate(
         return mdata if copy else None
     if not isinstance(source, AnnData) or not isinstance(target, AnnData):
         raise TypeError("source and target must be AnnData objects, or with mdata= the names of two modalities.")
-    source, target = copy_of(source) if copy else source, copy_of(target) if copy else target
+    source, target = copy_of(source) if copy else source, copy_of(target) if copy and joint else target
     Translation(**options).fit(source, target)
     return None if not copy else (source, target) if joint else source
