@@ -56,6 +56,19 @@ def test_the_fringe_of_a_type_that_varies_more_in_the_query_is_not_unknown():
     assert unknown[100:].mean() < 0.03  # a tenth lie over 3.5 standard deviations out
 
 
+@pytest.mark.parametrize("copies", [(1, 1), (8, 1), (1, 20)])
+def test_a_few_remote_cells_are_unknown_and_copies_of_cells_are_not(copies):
+    known, query = np.split(np.random.default_rng(0).normal(size=(600, 10)), [500])
+    query[:3, :3] += 30 * np.eye(3)
+    atlas, adata = (
+        ad.AnnData(obsm={"X_transport": points.repeat(count, 0)})
+        for points, count in zip((known, query), copies, strict=True)
+    )
+    atlas.obs["type"] = "T"
+    cf.tl.transfer_labels(adata, "type", labeled=atlas)
+    assert np.flatnonzero(adata.obs["transferred"][:: copies[1]] == "unknown").tolist() == [0, 1, 2]
+
+
 def test_real_cells_between_two_objects():
     adata = cf.datasets.kang()
     control, is_b = adata.obs["condition"] == "control", adata.obs["cell_type"].str.startswith("B")
