@@ -248,6 +248,24 @@ def test_a_repressed_gene_keeps_its_zeros_and_falls_to_the_right_mean(store):
     assert predicted[control].mean() == pytest.approx(0.15, abs=0.05)  # stopping at 0 would give 0.46
 
 
+def test_a_few_stray_molecules_do_not_silence_a_gene_in_cells_that_are_rich_in_it():
+    train = trial(size=20)
+    train.X = np.abs(train.X)
+    control = (train.obs["condition"] == "control").to_numpy()
+    train.X[:, 5] = 2 * control * (np.random.default_rng(0).random(train.n_obs) < 0.05)
+    rich = train[control].copy()
+    rich.X[:, 5] = 2
+    assert predict(train, rich, write_genes=True, mask_var=np.arange(60) != 5).layers["response"][:, 5].mean() > 1.2
+
+
+def test_shallower_cells_of_known_types_are_not_novel():
+    adata = cf.datasets.kang()
+    shallow = adata[::4].copy()
+    shallow.X.data[:] = np.random.default_rng(0).binomial(shallow.X.data.astype(int), 0.2)
+    flags = predict(adata[np.arange(adata.n_obs) % 4 > 0], shallow, sample_key=None).obs
+    assert flags.query("condition == 'control'")["response_novel"].mean() < 0.08
+
+
 def test_b_cells_are_flagged_in_pcs_that_were_found_without_them():
     adata = cf.datasets.kang()
     is_b, later = adata.obs["cell_type"].isin(["B", "B Activated"]).to_numpy(), np.arange(adata.n_obs) % 4 == 0

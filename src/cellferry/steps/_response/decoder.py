@@ -14,7 +14,6 @@ from .cohort import Cohort
 
 _HUBS = 20
 _PRIOR_CELLS = 3
-_RAREST = 0.05
 
 
 @dataclass(frozen=True)
@@ -54,13 +53,15 @@ class GeneDecoder(Storable):
         places, sums, seen, peaks = np.full(n_cells, -1), 0, 0, np.zeros(1)
         places[np.concatenate(cohort.rows)] = np.arange(n + m)
         solver, is_signed = solver.T.astype(np.float32, order="C"), False
-        members = (before / (before.sum(0) + 1e-9)).astype(np.float32)
+        members = before.astype(np.float32)
         for rows, block in read():
             if len(used := np.flatnonzero(places[rows] >= 0)):
                 values, own = block[used], places[rows][used]
                 sums = sums + values.T @ solver[own]
                 seen = seen + (values[own < n] > 0).T @ members[own[own < n]]
                 peaks, is_signed = np.maximum(peaks, _column_peaks(values)), is_signed or values.min() < 0
+        # Without the prior, the chance loss of a small hub's few stray molecules would silence a new type's markers.
+        seen = (seen + _PRIOR_CELLS) / (before.sum(0) + _PRIOR_CELLS)
         loadings, detected = (np.ascontiguousarray(np.transpose(table), np.float32) for table in (sums, seen))
         return cls(*hubs, loadings, peaks.astype(np.float32), None if is_signed else detected)
 
@@ -75,7 +76,7 @@ class GeneDecoder(Storable):
         if self.detected is None:
             return values + changes
         # A cell at zero cannot fall. Merely stopping there would raise the mean, so the others take its share.
-        rates = np.maximum(-features[:, -len(self.detected) :] @ self.detected[:, columns], _RAREST)
+        rates = -features[:, -len(self.detected) :] @ self.detected[:, columns]
         return np.maximum(values + np.minimum(changes, changes / np.minimum(rates, 1)), 0)
 
     def mean_changes(self, start: Array, end: Array, codes: Array, n_groups: int) -> Array:

@@ -15,7 +15,7 @@ from .base import BLOCK, Hubs, Storable, evenly
 
 _NEIGHBORS, _REFERENCE_CELLS = 10, 5000
 _HUBS, _PRIOR_CELLS, _FLOOR = 20, 10, 0.02
-_DISCOUNT = 0.99
+_DISCOUNT, _SHALLOW = 0.99, 0.1
 # In standard deviations. The 99th percentile would be set by the doublets and stray types that all real data have.
 _LIMIT, _LIMIT_WITH_GENES = 2.5, 3.0
 
@@ -33,6 +33,8 @@ class Profiles(Storable):
     """How that rises with the log of the number of genes that a cell expresses."""
     discount: float = 0.0
     """The share of a cell's lowest level, that of one molecule, which is taken off all of its levels."""
+    shallow: float = 1.0
+    """How few genes a shallow training cell expresses. Below that the slope stops, and a cell's noise grows."""
 
     def terms(self, points: Array, levels: Any) -> tuple[Array, Array]:
         """Each cell's mean surprise under the hubs near it, and what `usual` and `slope` multiply."""
@@ -44,19 +46,21 @@ class Profiles(Storable):
         shares, totals = self.hubs.shares(points), weights @ np.ones(levels.shape[1], np.float32)
         sums = (weights @ self.surprises * shares).sum(1)
         means = np.divide(sums, totals, out=np.full(len(sums), self.surprises.max(), float), where=totals > 0)
-        return means, np.column_stack([shares, np.log1p(counts)])
+        return means, np.column_stack([shares, np.log1p(np.maximum(counts, self.shallow))])
 
     def calibrated(self, points: Array, levels: Any) -> Self:
         """With what is usual for these cells. A hub that has few of them leans toward the mean."""
-        means, design = self.terms(points, levels)
+        own = replace(self, shallow=max(float(np.quantile(np.diff(levels.indptr), _SHALLOW)), 1))
+        means, design = own.terms(points, levels)
         design[:, -1] -= (depth := design[:, -1].mean())
         fit = np.linalg.solve(design.T @ design + np.eye(design.shape[1]), design.T @ (means - means.mean()))
-        return replace(self, usual=fit[:-1] + means.mean() - fit[-1] * depth, slope=float(fit[-1]))
+        return replace(own, usual=fit[:-1] + means.mean() - fit[-1] * depth, slope=float(fit[-1]))
 
     def excess(self, points: Array, levels: Any) -> Array:
         """How much more surprising than usual these cells are."""
         means, design = self.terms(points, levels)
-        return means - design @ np.append(self.usual, self.slope)
+        trust = np.sqrt(np.clip(np.diff(levels.indptr), 1, self.shallow) / self.shallow)
+        return (means - design @ np.append(self.usual, self.slope)) * trust
 
 
 def _profiles(points: Array, levels: Any, rng: np.random.Generator) -> tuple[Profiles, ...]:
