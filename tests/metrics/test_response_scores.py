@@ -28,6 +28,13 @@ def test_distances_equal_brute_force(n, m, unit):
     assert cf.metrics.mmd(x, y) == pytest.approx(np.mean([gaussian(width) for width in widths]), abs=1e-7)
 
 
+@pytest.mark.parametrize("distance", [cf.metrics.energy_distance, lambda x, y: cf.metrics.mmd(x, y, bandwidth=2)])
+def test_an_outliers_distance_does_not_round_the_rest_away(distance):
+    x, y = np.random.default_rng(0).normal(size=(2, 600, 5))
+    scores = [distance(x, np.vstack([y, np.full(5, far)])) for far in (1e2, 1e7)]
+    assert scores[1] == pytest.approx(scores[0], abs=1e-4)
+
+
 def test_many_blocks_in_single_precision_equal_brute_force():
     x, y = (points + 1e3 for points in clouds(700, 530))
     x[:50] = y[:50]

@@ -39,12 +39,13 @@ def discrepancies(
 
 def _kernel_means(x: Array, y: Array, a: Array, b: Array, blurs: Sequence[float], *, within: bool) -> Array:
     """Of minus the distance, and of each Gaussian. `within` one set, only the pairs above the diagonal are needed."""
-    centre = b @ y
+    centre = np.median(y[few := slice(None, None, 1 + len(y) // _ROWS)], axis=0)
     x, y = x - centre, y - centre
     unit = max(np.abs(x).max(), np.abs(y).max()) or 1.0
     x, y = x / unit, y / unit
-    # Over many pairs, rounding averages out.
-    dtype: Any = np.float32 if len(x) * len(y) > _ROWS**2 else np.float64
+    # Over many pairs, rounding averages out, but not that of an outlier which dwarfs the rest.
+    is_rough = len(x) * len(y) > _ROWS**2 and np.median(np.abs(y[few]).max(1)) > 1e-3
+    dtype: Any = np.float32 if is_rough else np.float64
     left = np.column_stack([-2 * x, np.einsum("id,id->i", x, x), np.ones(len(x))]).astype(dtype)
     right = np.column_stack([y, np.ones(len(y)), np.einsum("jd,jd->j", y, y)]).astype(dtype)
     rates, weights = [dtype(-min(unit**2 / blur, 1e30)) for blur in blurs], b.astype(dtype)
