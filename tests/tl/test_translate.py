@@ -216,6 +216,17 @@ def test_balanced_labels_hold_when_only_a_sample_of_the_cells_is_refined(monkeyp
     np.testing.assert_allclose(source.obsm["X_translated"][0], target.X[0], atol=1e-3)
 
 
+def test_a_near_linear_plan_reports_the_pairs_that_it_kept(monkeypatch):
+    monkeypatch.setattr("cellferry.steps._gromov._SAMPLE", 200)
+    monkeypatch.setattr("cellferry.ot._near_linear._FEWEST_PARTNERS", 200)
+    monkeypatch.setattr("cellferry.ot._near_linear._ERROR", 1)
+    monkeypatch.setattr(cf.settings, "near_linear_above", 1)
+    source, target = pair((300, 300, 300), (300, 300, 300))
+    cf.tl.translate(source, target, epsilon=0.05)
+    assert cf.get.coupling(source, "translated", "source", "target").convergence.pairs_kept < 1
+    assert worst_accuracy(source, target) > 0.95
+
+
 def test_two_modalities_of_a_mudata():
     mudata = pytest.importorskip("mudata")
     mdata = mudata.MuData(dict(zip(("atac", "rna"), pair(), strict=True)))

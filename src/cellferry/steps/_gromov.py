@@ -156,7 +156,10 @@ class Gromov(Matching):
             return problem, finish(problem, descend(problem, current, method))
         linear, _ = problem.around(current.summary, penalized=False)
         plan = solve_entropic(linear, self.tol, None, may_sample=True)
-        return problem, finish(problem, end._replace(plan=plan))
+        thinning = {
+            name: getattr(plan.convergence, name) for name in ("pairs_kept", "neglected_mass", "sampling_error")
+        }
+        return problem, finish(problem, end._replace(plan=plan, convergence=replace(end.convergence, **thinning)))
 
 
 def _sample(shape: Shape, labels: Array, weights: Array) -> tuple[Array, Array]:
