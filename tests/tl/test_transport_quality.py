@@ -180,14 +180,50 @@ def test_a_labelled_reference_and_an_unlabelled_query(blank):
     assert adata.obs["transport_matched"].mean() > 0.8
 
 
-def test_a_few_dozen_real_cells_of_a_small_batch_stay_apart_from_the_type_beside_theirs():
+def test_a_few_dozen_real_cells_of_a_small_batch_stay_apart_while_the_type_beside_theirs_mixes():
+    kang, purities = cf.datasets.kang(), []
+    stimulated, private = (kang.obs["condition"] == "stimulated").values, (kang.obs["cell_type"] == "CD16 Mono").values
+    for quarter in range(4):
+        kept = np.where(stimulated, np.arange(3000) % 4 == quarter, ~private)
+        adata, is_small, own = kang[kept].copy(), stimulated[kept], private[kept]
+        cf.tl.transport_correct(adata, "condition")
+        before = same_share(adata.obsm["transport_input"][is_small], own[is_small])[own[is_small]].mean()
+        purities.append(same_share(adata.obsm["X_transport"], own)[own].mean() / before)
+        beside = (adata.obs["cell_type"] == "CD14 Mono").values
+        assert same_share(adata.obsm["X_transport"], is_small)[beside & is_small].mean() < 0.5
+        assert (adata.obs["transport_matched"][beside] > 0.5).mean() > 0.9
+    assert np.mean(purities) > 0.5
+
+
+def test_a_small_batch_of_all_types_with_a_narrower_range_is_not_taken_for_a_sorted_one():
     adata = cf.datasets.kang()
-    is_small, own = (adata.obs["condition"] == "stimulated").to_numpy(), (adata.obs["cell_type"] == "CD16 Mono").values
-    kept = np.where(is_small, np.arange(3000) % 4 == 0, ~own)
-    adata, is_small, own = adata[kept].copy(), is_small[kept], own[kept]
     cf.tl.transport_correct(adata, "condition")
-    before = same_share(adata.obsm["transport_input"][is_small], own[is_small])[own[is_small]].mean()
-    assert same_share(adata.obsm["X_transport"], own)[own].mean() > 0.6 * before
+    points, is_small = adata.obsm["X_transport"].copy(), np.arange(len(adata)) % 7 == 0
+    points[is_small] *= 0.7
+    adata.obsm["pcs"], adata.obs["batch"] = points, is_small
+    assert same_share(corrected(adata, use_rep="pcs"), is_small)[is_small].mean() < 0.35
+
+
+def sorted_beside(kind, lacking):
+    """Half of the control cells of one real type as a batch, beside the other control cells less those `lacking`."""
+    adata = cf.datasets.kang()
+    adata = adata[adata.obs["condition"] == "control"].copy()
+    own = adata.obs["cell_type"].str.startswith(kind).values & (np.arange(len(adata)) % 2 == 1)
+    adata.obs["batch"] = np.where(own, "sorted", "whole")
+    kept = own | ~adata.obs["cell_type"].isin(lacking).values
+    return adata[kept].copy(), own[kept]
+
+
+def test_a_sorted_batch_on_its_own_type_is_not_flagged():
+    adata, own = sorted_beside("B", [])
+    corrected(adata)
+    assert (adata.obs["transport_matched"][own] > 0.5).mean() > 0.7
+
+
+def test_a_sorted_batch_of_a_real_type_that_the_others_lack_is_not_put_on_another():
+    adata, own = sorted_beside("B", ["B", "B Activated"])
+    assert same_share(corrected(adata), own)[own].mean() > 0.9
+    assert adata.obs["transport_matched"][own].median() < 0.2
 
 
 def test_a_sorted_reference_stays_still_and_the_others_come_to_it():

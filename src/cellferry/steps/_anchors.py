@@ -18,8 +18,9 @@ _REACH, _BLUR = 64, 0.35
 _DOUBT_SHARE, _DOUBT_CELLS = 0.2, 0.2
 # Cells start to move at the first level of mixing, and move fully from the second.
 _GATE = 0.35, 0.85
-# Where this share of the nearby anchors is alone too, the group is large enough for the anchors to judge.
-_SEEN = 0.5, 0.9
+# A lone group has counterparts that are not yet mixed with it, if this share of the other batches' cells at its
+# anchors is alone too, or if its own batch's mixed cells there are under this share of what they should be.
+_ALONE_TOO, _SERVED = (0.2, 0.45), (0.1, 0.3)
 
 
 class Anchors:
@@ -36,24 +37,27 @@ class Anchors:
         if batches.labels is not None:
             self._bans += (label_ban(points, batches.labels, points[self._cells], batches.labels[self._cells]),)
         anchors, reach = points[self._cells], int(np.clip(len(self._cells) // 8, 1, _REACH))
-        near, logs = hub_kernel(anchors, anchors, 1.0, "cpu").strongest(np.zeros(len(anchors)), reach + 1)
-        self._near, self.epsilon = near[:, : 1 + reach // 4], _bandwidth(-logs)
+        logs = hub_kernel(anchors, anchors, 1.0, "cpu").strongest(np.zeros(len(anchors)), reach + 1)[1]
+        self.epsilon = _bandwidth(-logs)
         self._log_v = np.zeros(len(self._cells))
 
     def mixing(self, points: Array, neighbors: Array) -> tuple[Array, Array]:
         """Two measures, from 0 to 1, of how far each cell is among other batches.
 
         The first is their share at its anchors, over their share of all cells. The second is low in a group
-        of one batch that is too small for the anchors to see.
+        of one batch whose anchors belong to a type that is mixed without it.
         """
         batches, kernel, ones = self._batches, self._kernel(points), np.ones(len(points), np.float32)
         self._log_v = self._balance(points, ones, self._log_v, 1 if self._log_v.any() else _BALANCING_STEPS)
-        masses = kernel.spread(self._log_v, ones[:, None], batches.bounds)[..., 0]
-        foreign = (1 - masses / (masses.sum(0) + 1e-12)) / (1 - batches.sizes / len(points))[:, None]
         company = has_company(neighbors, batches.codes)
-        at_anchors = np.stack(np.broadcast_arrays(foreign, 1 - company[self._cells][self._near].mean(1)), axis=2)
-        share, seen = kernel.average(self._log_v, at_anchors, batches.bounds).T
-        return np.clip(share, 0, 1), np.maximum(company, ramp(seen, *_SEEN))
+        masses = kernel.spread(self._log_v, np.column_stack([ones, company]), batches.bounds)
+        own, mixed = np.moveaxis(masses / (masses[..., :1].sum(0) + 1e-12), 2, 0)
+        even = (batches.sizes / len(points))[:, None]
+        at_anchors = np.stack([(1 - own) / (1 - even), (mixed.sum(0) - mixed) / (1 - even), mixed / even], axis=2)
+        share, others_mixed, own_mixed = kernel.average(self._log_v, at_anchors, batches.bounds).T
+        alone_too, served = (share - others_mixed) / (share + 1e-3), own_mixed / (share + 1e-3)
+        awaited = np.maximum(ramp(alone_too, *_ALONE_TOO), 1 - ramp(served, *_SERVED))
+        return np.clip(share, 0, 1), np.maximum(company, awaited)
 
     def refine(self, points: Array, share: Array, company: Array, sliding: Array) -> Array:
         """Give the batches one mean and one spread around each anchor: the transport map between Gaussians.

@@ -28,10 +28,11 @@ _DOUBT_CELLS = 0.5
 
 def align_through_hubs(
     start: Array, batches: Batches, kinds: SortedBatches, n_hubs: int, rng: np.random.Generator, device: Device
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array, Array]:
     """Alternate transport to the hubs with moving each cell by its batch's offsets there.
 
-    Returns the corrected cells, and the part of the correction that is one shift for each batch.
+    Returns the corrected cells, the part of the correction that is one shift for each batch, and how surely each
+    sorted batch has settled on its type.
     """
     count = int(np.clip(len(start) // _CELLS_PER_HUB, 1, n_hubs))
     hubs = _Hubs(start, start, batches, kinds, count, rng, device)
@@ -77,7 +78,7 @@ class _Hubs:
             self._restart(points := self._start - np.repeat(shifts, batches.sizes, axis=0))
         apart = self._kinds.narrow & (self.overlaps() < _TOUCHING)
         if apart.any():
-            shifts = settling_shifts(points, batches, apart & self._may_share_types(), ~apart)
+            shifts, _ = settling_shifts(points, batches, apart & self._may_share_types(), ~apart)
             self._restart(points + np.repeat(shifts, batches.sizes, axis=0))
         return self.overlaps()
 
@@ -89,8 +90,8 @@ class _Hubs:
         """How far each batch shares its hubs with others: 0 for not at all, 1 for an even mix."""
         return self._transport(epsilon, np.zeros(len(self._hubs))).overlaps()
 
-    def offset_cells(self) -> tuple[Array, Array]:
-        """The corrected cells, and the batches' shifts."""
+    def offset_cells(self) -> tuple[Array, Array, Array]:
+        """As `align_through_hubs`, from the present hubs."""
         batches, start = self._batches, self._start
         log_v = np.zeros((len(batches.sizes), len(self._hubs)))
         epsilon = _epsilon(self._directions[:: 1 + len(start) // 4096], self._hubs)
@@ -107,11 +108,11 @@ class _Hubs:
             log_v = rebalance(log_v, summary.masses + 1e-3, summary.expected + 1e-3, _DAMPING)
             self._directions = _directions(points)
             self._hubs = _directions(np.einsum("bk,bkd->kd", summary.masses, summary.means - offsets))
-        if settling.any():
-            moves = settling_shifts(points, batches, settling, ~sliding)
+        moves, settled = settling_shifts(points, batches, settling, ~sliding)
+        if moves.any():
             moves -= 0 if batches.reference is None else moves[batches.reference].copy()
             points, shifts = points + np.repeat(moves, batches.sizes, axis=0), shifts - moves
-        return points, shifts
+        return points, shifts, settled
 
     def _may_share_types(self) -> Array:
         return self.overlaps(_SHIFTING[0]) > _UNRELATED

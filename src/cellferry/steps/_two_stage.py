@@ -80,7 +80,7 @@ class _Run:
         self._batches, rng = batches, np.random.default_rng(options.rng)
         start, self.radius = standardized(batches.clouds)
         kinds = SortedBatches.of(start, batches)
-        points, shifts = align_through_hubs(start, batches, kinds, options.n_hubs, rng, options.device)
+        points, shifts, settled = align_through_hubs(start, batches, kinds, options.n_hubs, rng, options.device)
         self._start, self.points = start, points
         n_anchors = options.n_anchors if options.refine else min(options.n_anchors, _ENOUGH_TO_SCORE)
         self.anchors = Anchors(points, batches, n_anchors, rng, options.device)
@@ -97,7 +97,8 @@ class _Run:
             if search_again:
                 self.neighbors = neighbors_of(self.points, options.device)
             share, company = self.anchors.mixing(self.points, self.neighbors)
-        self.matched: Array = np.minimum(share, company)
+        # A sorted batch is many times its share of the cells where its type is, which does not make it alone.
+        self.matched: Array = np.minimum(share, np.maximum(company, settled[batches.codes]))
 
     def corrected(self) -> Array:
         """In the input's units."""
