@@ -92,10 +92,10 @@ class Batches:
 
     def graph_in_input_order(self, graph: sparse.csr_matrix) -> sparse.csr_matrix:
         """A cells × cells matrix with its rows and columns in the input's order."""
-        renamed = sparse.csr_matrix((graph.data, self.rows[graph.indices], graph.indptr), graph.shape)
-        restored = renamed[self.places]
-        restored.sort_indices()
-        return restored
+        rows = self.rows.astype(graph.indices.dtype)
+        for _ in range(2):  # a transposition sorts by counting, which is quicker than sorting each row
+            graph = sparse.csc_matrix((graph.data, rows.take(graph.indices), graph.indptr), graph.shape).tocsr()
+        return graph
 
 
 @dataclass(frozen=True)

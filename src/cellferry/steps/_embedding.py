@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import combinations, permutations
+from operator import call
 from typing import Literal
 
 import numpy as np
@@ -12,7 +13,7 @@ from ..ot._checks import require_choice, require_count
 from ..ot._coupling import from_rows
 from ..ot._pairs import squared_distances
 from ..ot._sparse_cost import with_data
-from ..ot._threads import serial_blas
+from ..ot._threads import run_all, serial_blas
 from ..ot._types import Device, Seed
 from ._batches import Batches, Integration
 from ._fuzzy import fuzzy_union, memberships
@@ -105,5 +106,13 @@ def _graph(linker: Linker, links: sparse.csr_matrix) -> tuple[sparse.csr_matrix,
     within = from_rows(linker.within[0], linker.within[1] + 1e-9, n)
     # The strongest match is the heaviest or, of equally heavy ones, the nearest.
     weakness = with_data(links, across.data - 1e3 * np.log(links.data))
-    weights = fuzzy_union((memberships(within, codes) + memberships(weakness, codes)).astype(np.float32))
-    return weights, ((within + across) * linker.unit).astype(np.float32)
+    near, matched = run_all(lambda edges: _single(memberships(edges, codes)), (within, weakness))
+    weights, distances = run_all(
+        call, (lambda: fuzzy_union(near + matched), lambda: _single(within + across, linker.unit))
+    )
+    return weights, distances
+
+
+def _single(matrix: sparse.csr_matrix, factor: float = 1.0) -> sparse.csr_matrix:
+    """In float32. `astype` would first sort the entries."""
+    return with_data(matrix, (matrix.data * factor).astype(np.float32))

@@ -43,5 +43,7 @@ def memberships(distances: sparse.csr_matrix, codes: Array) -> sparse.csr_matrix
 
 def fuzzy_union(weights: sparse.csr_matrix) -> sparse.csr_matrix:
     """The chance that an edge exists in either direction."""
-    reverse = weights.T.tocsr()
-    return weights + reverse - weights.multiply(reverse)
+    with np.errstate(divide="ignore"):
+        absent = with_data(weights, np.log1p(-weights.data))
+    absent = absent + absent.T
+    return with_data(absent, -np.expm1(absent.data))
