@@ -63,7 +63,7 @@ def test_the_cost_is_as_low_as_pots_and_falls_with_the_rank():
 
 def test_the_quadratic_cost_is_that_of_the_plan():
     x, y = types([10] * 3, 0)[0], types([8] * 3, 1)[0]
-    plan = solve_gromov(x, y, rank=4, normalize=False, rho=2)
+    plan = solve_gromov(x, y, rank=4, rescale=False, rho=2)
     gaps = (cdist(x, x, "sqeuclidean")[:, None, :, None] - cdist(y, y, "sqeuclidean")[None, :, None, :]) ** 2
     assert plan.cost == pytest.approx(np.einsum("ijkl,ij,kl", gaps, plan.to_dense(), plan.to_dense()), rel=1e-6)
 
