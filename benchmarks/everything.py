@@ -4,6 +4,7 @@ Each job runs in a new process, so a first call pays for imports and for loading
 """
 
 import argparse
+import inspect
 import multiprocessing
 import subprocess
 import sys
@@ -148,15 +149,19 @@ def seconds(call):
     return time.perf_counter() - start
 
 
-def run(job, n):
-    """A call of over three seconds is not repeated."""
+def run(job, n, device):
+    """A call of over three seconds is not repeated, unless devices are compared."""
     warnings.simplefilter("ignore")
     for call in JOBS[job](simulated(n)):
+        if device:
+            if "device" not in inspect.signature(call.func).parameters:
+                continue
+            call.keywords["device"] = device
         home = next(
             (part for part in ("tl", "pl", "metrics", "get") if call.func in vars(getattr(cf, part)).values()), ""
         )
         first = seconds(call)
-        later = f"{seconds(call):.3f}" if first < 3 else ""
+        later = f"{seconds(call):.3f}" if first < 3 or device else ""
         print(f"| {getattr(call, 'name', f'{home}.{call.func.__name__}')} | {n} | {first:.3f} | {later} |", flush=True)
 
 
@@ -164,8 +169,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--cells", type=int, nargs="+", default=[1000, 100_000])
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="time only the calls that take a device, on this one")
     args = parser.parse_args()
     for size in args.cells:
         for name in args.jobs:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                process.submit(run, name, size).result()
+                process.submit(run, name, size, args.device).result()

@@ -15,3 +15,13 @@ def small_budget(monkeypatch):
     import cellferry as cf
 
     monkeypatch.setattr(cf.settings, "memory_budget", 100_000)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("triton")
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        monkeypatch.setattr("cellferry.ot._devices._gpu", lambda: torch.device("cpu"))
+    elif not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")

@@ -27,16 +27,6 @@ FORMS, DTYPES = ["product", "root", "matrix"], [np.float32, np.float64]
 large = pytest.mark.skipif(INTERPRETED, reason="too slow to interpret")
 
 
-@pytest.fixture
-def gpu(monkeypatch):
-    torch = pytest.importorskip("torch")
-    pytest.importorskip("triton")
-    if INTERPRETED:
-        monkeypatch.setattr(_devices, "_gpu", lambda: torch.device("cpu"))
-    elif not torch.cuda.is_available():
-        pytest.skip("needs an NVIDIA GPU")
-
-
 def clouds(n, m, depth=30):
     rng = np.random.default_rng(0)
     centres = 2 * rng.normal(size=(5, depth))
@@ -265,6 +255,17 @@ class TestSolvers:
     def test_factored(self):
         costs = [cf.ot.solve_factored(*clouds(2000, 1700), device=device).cost for device in ("cuda", "cpu")]
         assert_allclose(*costs, rtol=1e-3)
+
+    @pytest.mark.parametrize(
+        "options", [{}, {"metric": "euclidean"}, {"rho": 1}, {"rank": 10}, {"n_partners": 20, "rho": 1}], ids=str
+    )
+    def test_fused_gromov(self, options):
+        x, y = clouds(900, 800)
+        plans = [
+            cf.ot.solve_gromov(x, y[:, ::-1], features=(x[:, :3], y[:, :3]), device=device, **options)
+            for device in ("cuda", "cpu")
+        ]
+        assert np.abs(plans[0].to_dense() - plans[1].to_dense()).sum() < 0.05
 
     @pytest.mark.parametrize("depth", [2, 30])
     def test_neighbors(self, depth):
