@@ -31,7 +31,10 @@ def placed(tissue, rng):
 
 
 def variable_genes(adata, n, counts=False):
-    logged = sc.pp.log1p(sc.pp.normalize_total(adata, copy=True), copy=True) if counts else adata
+    logged = adata.copy()
+    if counts:
+        sc.pp.normalize_total(logged)
+        sc.pp.log1p(logged)
     seen = np.asarray((logged.X > 0).mean(0)).ravel() > 0.05
     return adata.var_names[seen][np.argsort(-logged[:, seen].to_df().var().to_numpy())[:n]]
 

@@ -24,7 +24,7 @@ def cached_or_skipped():
             pytest.skip(f"{fname} is not in the cache: set CELLFERRY_DATA to one that has it, or {OPT_IN}=1")
         try:
             return retrieve(url, known_hash, fname, path)
-        except (requests.ConnectionError, requests.Timeout):
+        except requests.ConnectionError, requests.Timeout:
             pytest.skip(f"{fname} is not in the cache, and there is no network")
 
     with mock.patch.object(pooch, "retrieve", guarded):

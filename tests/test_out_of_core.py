@@ -101,7 +101,9 @@ def test_ctrl_c_stops_a_long_solve_and_leaves_the_output(solver):
     options = ["-o", "out.h5ad", "--batch-key", "batch", *solver]
     assert main(["correct", "warm.h5ad", *options[:6]]) == 0
     before = ad.read_h5ad("out.h5ad")
-    code = "import sys; from cellferry.cli import main; sys.exit(main())"
+    # A background job inherits an ignored SIGINT.
+    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    code += "import sys; from cellferry.cli import main; sys.exit(main())"
     with subprocess.Popen(
         [sys.executable, "-c", code, "correct", "in.h5ad", *options], stderr=subprocess.PIPE
     ) as child:

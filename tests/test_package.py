@@ -1,3 +1,4 @@
+import inspect
 import os
 
 from helpers import run_python
@@ -21,6 +22,14 @@ def test_a_second_process_compiles_nothing():
 
 def test_every_public_name_resolves():
     assert all(getattr(cf, name) is not None for name in dir(cf))
+
+
+def test_every_public_signature_can_be_read():
+    """Python evaluates annotations here, so a name imported only for type checkers would raise."""
+    for part in (cf, cf.datasets, cf.get, cf.metrics, cf.ot, cf.pl, cf.steps, cf.tl):
+        for value in (getattr(part, name) for name in part.__all__):
+            if inspect.isfunction(value):
+                assert "return" in value.__annotations__, value
 
 
 def test_kang():

@@ -33,7 +33,9 @@ adata.uns["slices"]["pairs"].round(2)
 # ## Check with the hidden genes
 
 # %%
-logged = sc.pp.log1p(sc.pp.normalize_total(adata, target_sum=1e4, copy=True), copy=True)
+logged = adata.copy()
+sc.pp.normalize_total(logged, target_sum=1e4)
+sc.pp.log1p(logged)
 
 
 def draw(ax, spots, key, gene, size):

@@ -8,11 +8,9 @@ from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from types import FrameType
-from typing import TypeVar
 
 from tqdm import tqdm
 
-T = TypeVar("T")
 logger = logging.getLogger("cellferry")
 # What the work in hand is about, for warnings from layers that do not know.
 subject = ContextVar("subject", default="")
@@ -42,7 +40,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     warnings.warn(subject.get() + message, category, stacklevel=level)
 
 
-def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
+def progress[T](items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
     """Show a bar once the loop has run for two seconds, unless scanpy shows only errors."""
     scanpy = sys.modules.get("scanpy")
     silent = scanpy is not None and scanpy.settings.verbosity == 0

@@ -5,21 +5,18 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from ._log import deferred, progress
 from ._settings import settings
 
-T = TypeVar("T")
-R = TypeVar("R")
 
-
-def solve_each(function: Callable[[T], R], problems: Sequence[T], description: str) -> list[R]:
+def solve_each[T, R](function: Callable[[T], R], problems: Sequence[T], description: str) -> list[R]:
     """`function` of each problem, in order. Both must pickle, and hold arrays but no AnnData."""
     return list(progress(stream((function, problem) for problem in problems), description, len(problems)))
 
 
-def stream(jobs: Iterable[tuple[Callable[[Any], R], Any]]) -> Iterator[R]:
+def stream[R](jobs: Iterable[tuple[Callable[[Any], R], Any]]) -> Iterator[R]:
     """Each function of its value, in order, with few values in memory at once. A worker reads a Dask value itself."""
     client = active_client()
     if client is None:
@@ -54,7 +51,9 @@ def active_client() -> Any:
         return None
 
 
-def _on_worker(limits: dict[str, float], function: Callable[[T], R], value: T) -> tuple[R, list[Callable[[], None]]]:
+def _on_worker[T, R](
+    limits: dict[str, float], function: Callable[[T], R], value: T
+) -> tuple[R, list[Callable[[], None]]]:
     for name, limit in limits.items():
         setattr(settings, name, limit)
     messages: list[Callable[[], None]] = []

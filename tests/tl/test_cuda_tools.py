@@ -93,5 +93,4 @@ TOOLS = {
 @pytest.mark.parametrize("tool", TOOLS)
 def test_the_devices_agree(tool):
     found, expected = (TOOLS[tool](device) for device in ("cuda", "cpu"))
-    print(tool, np.abs(found - expected).mean() / expected.std(0).mean())
     assert np.abs(found - expected).mean() < 0.02 * expected.std(0).mean()

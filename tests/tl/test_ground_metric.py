@@ -104,11 +104,17 @@ def test_unseen_patients_after_a_reload(tmp_path):
     assert all(int(a[-1]) % 2 == int(b[-1]) % 2 for a, b in nearest.items())
 
 
-@pytest.mark.parametrize("use_rep", [None, "X_pca"])
+def with_pcs(adata, name, count):
+    sc.pp.log1p(adata)
+    sc.pp.pca(adata, n_comps=count, **({} if name == "X_pca" else {"out": f"obsm.{name}"}))
+    return adata
+
+
+@pytest.mark.parametrize("use_rep", [None, "X_pca", "pca"])
 def test_genes_are_ranked_through_pca_whatever_the_rotation(use_rep):
     adata = counts()
     if use_rep:
-        sc.pp.pca(adata := sc.pp.log1p(adata, copy=True), n_comps=10)
+        with_pcs(adata, use_rep, 10)
     learn_ground_metric(adata, *KEYS, use_rep=use_rep, max_cells=20)
     table = rank_metric_genes(adata)
     assert table["toward"].head(2).to_dict() == {"g0": "ill", "g1": "well"}
@@ -118,9 +124,10 @@ def test_genes_are_ranked_through_pca_whatever_the_rotation(use_rep):
     pd.testing.assert_frame_equal(rank_metric_genes(adata), table)
 
 
-def test_pcs_of_another_pca_are_refused():
-    seen, new = (sc.pp.pca(sc.pp.log1p(counts(seed), copy=True), n_comps=5, copy=True) for seed in (0, 1))
-    learn_ground_metric(seen, *KEYS, use_rep="X_pca", max_cells=10)
+@pytest.mark.parametrize("use_rep", ["X_pca", "pca"])
+def test_pcs_of_another_pca_are_refused(use_rep):
+    seen, new = (with_pcs(counts(seed), use_rep, 5) for seed in (0, 1))
+    learn_ground_metric(seen, *KEYS, use_rep=use_rep, max_cells=10)
     apply_ground_metric(seen[:50].copy(), seen)
     with pytest.raises(ValueError, match="separate PCAs"):
         apply_ground_metric(new, seen)

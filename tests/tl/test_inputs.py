@@ -231,7 +231,7 @@ def test_the_log_follows_scanpys_verbosity(monkeypatch):
     adata = cf.datasets.kang()[:600].copy()
     cf.tl.transport_correct(adata, "condition")
     assert not lines
-    with sc.settings.verbosity.override("info"):
+    with sc.settings.override(verbosity="info"):
         cf.tl.transport_correct(adata, "condition")
     for words in ("holds counts", "30 PCs", "before", "obsm['X_transport']"):
         assert words in "\n".join(lines)

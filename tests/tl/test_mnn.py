@@ -104,11 +104,11 @@ def test_scanpy_works_on_the_stored_graph(tmp_path):
     assert integrated(adata, "embed_mnn", n_components=3).shape == (570, 3)
     adata.write_h5ad(tmp_path / "a.h5ad")
     adata = ad.read_h5ad(tmp_path / "a.h5ad")
-    sc.tl.leiden(adata, neighbors_key="embed_mnn", resolution=0.1, flavor="igraph", n_iterations=2)
+    sc.tl.leiden(adata, use="obsp.embed_mnn_connectivities", resolution=0.1, flavor="igraph", n_iterations=2)
     assert adjusted_rand_score(adata.obs["leiden"], adata.obs["type"]) == 1
-    sc.tl.paga(adata, groups="batch", neighbors_key="embed_mnn")
+    sc.tl.paga(adata, groups="batch", use="obsp.embed_mnn_connectivities")
     assert adata.uns["paga"]["connectivities"][0, 1] > 0.5
-    sc.tl.umap(adata, neighbors_key="embed_mnn", init_pos="random", maxiter=100)
+    sc.tl.umap(adata, use="obsp.embed_mnn_connectivities", init_pos="random", maxiter=100)
     assert_integrated(adata.obsm["X_umap"], adata.obs)
 
 

@@ -334,7 +334,10 @@ def test_cells_on_another_scale_are_refused():
     counts = cf.datasets.kang()[::6, :600].copy()
 
     def logged(total):
-        return sc.pp.log1p(sc.pp.normalize_total(counts, target_sum=total, copy=True), copy=True)
+        adata = counts.copy()
+        sc.pp.normalize_total(adata, target_sum=total)
+        sc.pp.log1p(adata)
+        return adata
 
     stored = predict(counts, counts, sample_key=None, method="gaussian")
     again = cf.tl.apply_response(logged(1e4), stored, copy=True)

@@ -328,7 +328,8 @@ def test_an_abundant_type_with_few_counterparts_counts_as_matched():
     cf.tl.translate(source, target)
     cf.tl.transport_correct([source, target], matching="gw", reference=1)
     assert (
-        source.obs.groupby("type", observed=True)[["translated_matched", "transport_matched"]].median().min(None) > 0.7
+        source.obs.groupby("type", observed=True)[["translated_matched", "transport_matched"]].median().min(axis=None)
+        > 0.7
     )
 
 

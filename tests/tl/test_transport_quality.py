@@ -181,7 +181,7 @@ def test_a_labelled_reference_and_an_unlabelled_query(blank):
 
 
 def test_a_few_dozen_real_cells_of_a_small_batch_stay_apart_while_the_type_beside_theirs_mixes():
-    kang, purities = cf.datasets.kang(), []
+    kang, purities, own_batch = cf.datasets.kang(), [], []
     stimulated, private = (kang.obs["condition"] == "stimulated").values, (kang.obs["cell_type"] == "CD16 Mono").values
     for quarter in range(4):
         kept = np.where(stimulated, np.arange(3000) % 4 == quarter, ~private)
@@ -190,9 +190,10 @@ def test_a_few_dozen_real_cells_of_a_small_batch_stay_apart_while_the_type_besid
         before = same_share(adata.obsm["transport_input"][is_small], own[is_small])[own[is_small]].mean()
         purities.append(same_share(adata.obsm["X_transport"], own)[own].mean() / before)
         beside = (adata.obs["cell_type"] == "CD14 Mono").values
-        assert same_share(adata.obsm["X_transport"], is_small)[beside & is_small].mean() < 0.5
+        own_batch.append(same_share(adata.obsm["X_transport"], is_small)[beside & is_small].mean())
         assert (adata.obs["transport_matched"][beside] > 0.5).mean() > 0.9
     assert np.mean(purities) > 0.5
+    assert np.mean(own_batch) < 0.4  # 0.99 before, and 0.19 if evenly mixed
 
 
 def test_a_small_batch_of_all_types_with_a_narrower_range_is_not_taken_for_a_sorted_one():

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -13,10 +13,10 @@ from anndata import AnnData
 from ..ot._types import Array
 from ..steps import Batches
 
-Data: TypeAlias = AnnData | Sequence[AnnData] | Mapping[Any, AnnData]
+type Data = AnnData | Sequence[AnnData] | Mapping[Any, AnnData]
 UNKNOWN = "unknown"
 """As a label, in any case, the same as none."""
-Keys = str | Sequence[str] | None
+type Keys = str | Sequence[str] | None
 
 
 def listed(values: Any, most: int = 12) -> str:

@@ -174,7 +174,7 @@ class _Summary(NamedTuple):
     totals: Any = None
 
     @classmethod
-    def of(cls, block: Any) -> "_Summary":
+    def of(cls, block: Any) -> _Summary:
         values = block.data if sparse.issparse(block) else block
         lowest = values.min(initial=0 if values.size < np.prod(block.shape) else np.inf)
         highest = values.max(initial=0)

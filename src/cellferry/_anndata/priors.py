@@ -1,7 +1,7 @@
 """What is known of a time course besides expression: growth, impossible transitions, clones, barcodes and places."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from .plans import known_as
 from .source import in_memory
 from .spans import Pairs, Span, as_pairs
 
-Forbidden: TypeAlias = Pairs | Mapping[Any, Any]
+type Forbidden = Pairs | Mapping[Any, Any]
 
 
 def log_growth_rates(adata: AnnData, growth_key: str | None, spans: list[Span]) -> Array:

@@ -5,7 +5,6 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from anndata import AnnData, ImplicitModificationWarning
 from scipy import sparse
 
@@ -23,7 +22,7 @@ class Slots:
     name: str
 
     @classmethod
-    def of(cls, key: str) -> "Slots":
+    def of(cls, key: str) -> Slots:
         """From the user's key, which may be given as it stands in obsm."""
         if not isinstance(key, str) or not key.removeprefix("X_") or "/" in key:
             raise ValueError(f"A result's key must be a name without '/', not {key!r}.")
@@ -99,9 +98,7 @@ def _loaded(value: Any) -> Any:
     """A lazily read AnnData holds dask arrays."""
     if isinstance(value, dict):
         return {key: _loaded(item) for key, item in value.items()}
-    value = value.compute() if is_lazy(value) else value
-    # zarr gives text in a type whose deep copy crashes numpy 2.0.
-    return value.astype(object) if isinstance(value, np.ndarray) and value.dtype.kind == "T" else value
+    return value.compute() if is_lazy(value) else value
 
 
 def require_writable(cells: Cells, slots: Slots, tool: str) -> None:

@@ -89,7 +89,9 @@ class Source:
         # Sending a block away costs more than a light job on it.
         if is_lazy(matrix) or (costly and active_client() is not None):
             return zip(runs, stream(jobs), strict=True)
-        return zip(runs, _on_threads(jobs, _BLOCKS_AT_ONCE if is_in_memory(matrix) else 1), strict=True)
+        # A costly job makes its block dense, and has BLAS's threads.
+        at_once = _BLOCKS_AT_ONCE if is_in_memory(matrix) and not costly else 1
+        return zip(runs, _on_threads(jobs, at_once), strict=True)
 
     def sample(self) -> Any:
         """Evenly spaced rows, as they are stored."""

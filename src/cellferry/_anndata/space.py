@@ -29,7 +29,7 @@ class Representation:
     mask_var: str | Array | None = None
     n_pcs: int | None = None
 
-    def fit(self, cells: Cells, codes: Array) -> tuple["Space", Array]:
+    def fit(self, cells: Cells, codes: Array) -> tuple[Space, Array]:
         """The space, and the cells' coordinates in it."""
         if self.n_pcs is not None:
             require_count(self.n_pcs, "n_pcs")

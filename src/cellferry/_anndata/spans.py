@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from ..ot._types import Array
 from .cells import Cells, as_keys, listed
 from .times import Times
 
-Pairs: TypeAlias = Sequence[tuple[Any, Any]]
+type Pairs = Sequence[tuple[Any, Any]]
 
 
 @dataclass(frozen=True)

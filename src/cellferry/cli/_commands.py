@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 import cellferry as cf
 
-Call = Callable[..., list[Any]]
+type Call = Callable[..., list[Any]]
 """From the input objects to those for the outputs."""
-Prepare = Callable[[dict[str, Any], list[Path | None]], Call]
+type Prepare = Callable[[dict[str, Any], list[Path | None]], Call]
 
 _METHODS = {"transport": "transport_correct", "mnn": "mnn_correct", "embed": "embed_mnn"}
 _SOLVER_OPTIONS = {

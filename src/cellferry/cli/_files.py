@@ -1,6 +1,7 @@
 """Reads and writes the command's files."""
 
 import os
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -83,9 +84,10 @@ def _write_zarr(adata: Any, path: Path) -> None:
         write(group, name, element, dataset_kwargs=dataset_kwargs)
 
     adata.strings_to_categoricals()
-    root = zarr.open_group(path, mode="w", zarr_format=anndata.settings.zarr_write_format)
+    root = zarr.open_group(path, mode="w")
     anndata.experimental.write_dispatched(root, "/", adata, callback=by_rows)
-    zarr.consolidate_metadata(root.store)
+    with warnings.catch_warnings(action="ignore"):  # zarr calls it non-standard; anndata's own writer does it too
+        zarr.consolidate_metadata(root.store)
 
 
 def _replace(fresh: Path, output: Path) -> None:

@@ -16,7 +16,7 @@ from ..ot._types import Array
 from ..steps._tables import summed
 from ._stored import Stored
 
-Sides = tuple[Any, Any]
+type Sides = tuple[Any, Any]
 
 
 def coupling_table(

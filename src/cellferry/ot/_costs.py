@@ -1,7 +1,5 @@
 """Costs as operators: solvers call these few methods, and never ask which kind they hold."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from copy import copy
 from functools import cached_property
@@ -18,7 +16,7 @@ from ._pairs import squared_distances
 from ._threads import blocks, run_all
 from ._types import Array, Device, Metric
 
-Index = slice | Array
+type Index = slice | Array
 ALL = slice(None)
 _BLOCK_PAIRS = 2**20
 # Beyond this many factors, reading a stored cost is faster than computing it again.

@@ -1,7 +1,5 @@
 """The one interface of every transport plan and matching."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass

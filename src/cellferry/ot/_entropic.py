@@ -1,7 +1,5 @@
 """The plan of an entropic solve, held as its potentials."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import cached_property
 from typing import Any

@@ -1,7 +1,5 @@
 """Factored couplings (Forrow et al. 2019): transport through a few hubs, which averages out sampling noise."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 import numpy as np

@@ -18,7 +18,7 @@ class Ban(NamedTuple):
     columns: Array
     equal: bool
 
-    def take(self, rows: slice | Array, columns: slice | Array) -> "Ban":
+    def take(self, rows: slice | Array, columns: slice | Array) -> Ban:
         """The same ban among some of the points."""
         return Ban(self.rows[rows], self.columns[columns], self.equal)
 
@@ -56,7 +56,7 @@ class Layout:
     columns: Array
     bans: tuple[Ban, ...] = ()
 
-    def take(self, rows: slice | Array, columns: Array) -> "Layout":
+    def take(self, rows: slice | Array, columns: Array) -> Layout:
         """A factored layout among some of the points."""
         sides = self.left[rows], self.right[columns], self.unit, self.rows[rows], self.columns[columns]
         return Layout(self.form, *sides, tuple(ban.take(rows, columns) for ban in self.bans))

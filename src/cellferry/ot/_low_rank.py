@@ -25,7 +25,7 @@ from ._types import Array
 _SAMPLE = 512
 _SCALINGS = 200
 _COLLAPSED_BELOW = 0.05
-Sides = tuple[Array, Array]
+type Sides = tuple[Array, Array]
 
 
 class _State(NamedTuple):

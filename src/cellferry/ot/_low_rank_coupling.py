@@ -1,7 +1,5 @@
 """A plan held as two thin factors."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 import numpy as np

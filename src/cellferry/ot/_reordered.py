@@ -1,7 +1,5 @@
 """A coupling with its points in another order."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 import numpy as np

@@ -19,7 +19,7 @@ from ._sinkhorn import sinkhorn
 from ._threads import serial_blas
 from ._types import Array, Device, Metric
 
-Rho = float | tuple[float | None, float | None] | None
+type Rho = float | tuple[float | None, float | None] | None
 EPSILON = 0.05
 TOL = 1e-3
 SINKHORN_ITERATIONS = 2000

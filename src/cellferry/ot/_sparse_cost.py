@@ -1,7 +1,5 @@
 """A cost on listed pairs only, and its kernel."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

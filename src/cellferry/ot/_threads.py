@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numba import config
@@ -14,8 +14,6 @@ from threadpoolctl import ThreadpoolController
 
 from ._types import Array
 
-T = TypeVar("T")
-R = TypeVar("R")
 _local = threading.local()
 
 
@@ -25,7 +23,7 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(config.NUMBA_NUM_THREADS, "cellferry")
 
 
-def run_all(job: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def run_all[T, R](job: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """`[job(item) for item in items]` on NUMBA_NUM_THREADS threads. Nested calls stay on their thread."""
     items = list(items)
     if len(items) < 2 or getattr(_local, "busy", False):

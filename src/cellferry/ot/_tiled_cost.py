@@ -1,7 +1,5 @@
 """A factored cost of which only some tiles are kept."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -8,4 +8,4 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Device = Literal["cpu", "cuda"]
 Metric = Literal["sqeuclidean", "euclidean", "cosine", "correlation"]
-Seed = int | np.random.Generator | None
+type Seed = int | np.random.Generator | None

@@ -20,7 +20,7 @@ from ..steps._neighborhoods import NEIGHBORS, mixing
 from ._gene_layers import corrected_layers
 from ._params import params_of
 
-LastStep = Callable[[Batches], Integration]
+type LastStep = Callable[[Batches], Integration]
 
 
 @dataclass(kw_only=True)

@@ -117,8 +117,9 @@ class GroundMetric:
         return slots
 
     def _place(self, cells: Cells, layer: str | None) -> Array:
-        points = Space.from_uns(self.record["space"]).place(cells, layer)
-        require_same_pca(self.record, cells)
+        space = Space.from_uns(self.record["space"])
+        points = space.place(cells, layer)
+        require_same_pca(self.record, cells, space.use_rep)
         return _projected(points, self.record)
 
 

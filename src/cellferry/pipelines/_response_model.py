@@ -110,7 +110,7 @@ class ResponseModel:
         """The entries for `write`."""
         if self.space.genes is not None:
             require_same_genes(self.space.genes, cells.parts[0])
-        require_same_pca(self.details["first_pc"], cells)
+        require_same_pca(self.details["first_pc"], cells, self.space.use_rep)
         start = self.space.place(cells, layer)
         moving = self.untreated(cells)
         end, scores = start.copy(), np.full(len(start), np.nan, np.float32)

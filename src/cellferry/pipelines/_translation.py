@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -28,10 +28,9 @@ from ..steps._projection import guides_of, projected
 from ..steps._representation import dense
 from ._params import params_of
 
-T = TypeVar("T")
-Either: TypeAlias = T | tuple[T, T]
+type Either[T] = T | tuple[T, T]
 """One value for both modalities, or a tuple of the source's and the target's."""
-Names = bool | Sequence[str]
+type Names = bool | Sequence[str]
 _TOOL, _TARGET = "Translation", "Translation (as its target)"
 _FEWEST_CELLS = 5
 

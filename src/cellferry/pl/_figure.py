@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from ..ot._types import Array
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-T = TypeVar("T")
 # A label such as "$x^$" is a name, not a formula.
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 _LONGEST_NAME = 48
@@ -68,7 +67,7 @@ def legend(ax: Axes, title: str, names: list[str], handles: list[Any]) -> None:
         text.set(text=shortened(name), **LITERAL)
 
 
-def finish(axes: T, show: bool | None) -> T | None:
+def finish[T](axes: T, show: bool | None) -> T | None:
     """Show the figure, or else return its axes."""
     from matplotlib import pyplot as plt
 

@@ -17,8 +17,8 @@ from ..ot._types import Array
 from ..steps._fuzzy import fuzzy_union, memberships
 from ..steps._layouts import first_layout, umap_layout
 
-Basis = str | tuple[str, str]
-Components = tuple[int, int]
+type Basis = str | tuple[str, str]
+type Components = tuple[int, int]
 FIRST_TWO = 1, 2
 _NEIGHBORS, _EPOCHS, _MIN_DIST = 15, 200, 0.5
 _FITTED_CELLS, _CHECKED_EDGES = 50_000, 5000

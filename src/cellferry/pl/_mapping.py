@@ -1,7 +1,5 @@
 """Plots of a spatial mapping, on the tissue."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

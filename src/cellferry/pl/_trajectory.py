@@ -1,7 +1,5 @@
 """A trajectory: its cells on an embedding, and its genes over time."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

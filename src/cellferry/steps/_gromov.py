@@ -83,13 +83,13 @@ class Gromov(Matching):
             shapes = Shape(pair.x, rng), Shape(pair.y, rng)
             chosen = hypotheses(*shapes, hints, self.n_starts, rng)
             start = chosen.start()
-            weights = list(map(_weights, start.marginals, chosen.plans[0].shape))
+            weights = list(map(_weights, start.marginals, chosen.plans[0].shape, strict=True))
             x, y = (shape.geometry(own, rigid=chosen.rigid) for shape, own in zip(shapes, weights, strict=True))
             a, b = (None if is_held else own for own, is_held in zip(weights, held, strict=True))
             options: dict[str, Any] = {"epsilon": _BLUNTEST, "rho": self.rho, "device": self.device}
             problem = pose_gromov(x, y, cost.banning(*pair.bans), self.alpha, a, b, **options)
             labels = pair.labels or (np.full(len(pair.x), -1), np.full(len(pair.y), -1))
-            samples = map(_sample, shapes, labels, (problem.base.a, problem.base.b))
+            samples = map(_sample, shapes, labels, (problem.base.a, problem.base.b), strict=True)
             problem, coupling = self._refined(problem, start, *samples)
         gap, moved = chosen.rival
         details = {

@@ -14,8 +14,8 @@ from ..ot._types import Array
 from ._screen import descended, distortions, random_starts
 from ._shapes import Groups, Shape
 
-Sides = tuple[Groups, Groups]
-Weights = tuple[Array, Array]
+type Sides = tuple[Groups, Groups]
+type Weights = tuple[Array, Array]
 _FEW, _MANY = 40, 96
 _HOTTEST, _SEARCH_RHO = 0.15, 0.5  # a hotter start would herd the descents into a few basins
 _STEPS, _BALANCED_STEPS, _STARTS_A_TASK = 12, 4, 32

@@ -32,7 +32,7 @@ class Pair:
     """Where `x` and `y` are in different spaces, both sides' coordinates in any features that they share."""
 
     @classmethod
-    def of(cls, batches: Batches, source: int, target: int) -> "Pair":
+    def of(cls, batches: Batches, source: int, target: int) -> Pair:
         """Two whole batches."""
         known, own, other = batches.labels, batches.slices[source], batches.slices[target]
         labels = None if known is None else (known[own], known[other])
@@ -66,7 +66,7 @@ class Matching(ABC):
     def match(self, pair: Pair) -> Coupling:
         """The coupling of `pair.x` to `pair.y`."""
 
-    def among(self, n_others: int) -> "Matching":
+    def among(self, n_others: int) -> Matching:
         """The matching to use where each cell is matched in this many other batches."""
         return self
 
@@ -75,7 +75,7 @@ class Matching(ABC):
         return self.match(Pair(x, y))
 
 
-MatchingLike = Matching | Callable[[Array, Array], Any]
+type MatchingLike = Matching | Callable[[Array, Array], Any]
 
 
 def as_matching(matching: MatchingLike) -> Matching:

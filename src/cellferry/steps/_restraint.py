@@ -77,7 +77,7 @@ class _Springs(NamedTuple):
     lengths: Array
 
     @classmethod
-    def of(cls, start: Array, cells: slice, device: Device) -> "_Springs":
+    def of(cls, start: Array, cells: slice, device: Device) -> _Springs:
         ends = neighbors_of(points := start[cells], device)
         squares = squared_distances(points, points, np.repeat(np.arange(len(ends)), NEIGHBORS), ends.ravel())
         return cls(cells, ends, np.sqrt(squares, dtype=np.float32).reshape(ends.shape))

@@ -116,7 +116,7 @@ def rank_metric_genes(adata: Data, *, key: str = GroundMetric.default_key) -> pd
     Parameters
     ----------
     adata
-        What `learn_ground_metric` wrote to. It must have started from X, or from scanpy's `X_pca` with its `PCs`.
+        What `learn_ground_metric` wrote to. It must have started from X, or from scanpy's PCs with their loadings.
     key
         That call's `key_added`.
 
@@ -142,7 +142,7 @@ def rank_metric_genes(adata: Data, *, key: str = GroundMetric.default_key) -> pd
     else:
         raise ValueError(
             f"The metric was learned on obsm[{space.use_rep!r}], whose genes are not known. Learn it without use_rep, "
-            "or on scanpy's X_pca with varm['PCs'] in place."
+            "or on scanpy's PCs with their loadings in varm."
         )
     moves, means = loadings @ record["projection"], record["class_means"]
     weights = np.linalg.norm(moves, axis=1)

@@ -110,6 +110,6 @@ def embed_mnn(
     -------
     None, or the copy. It writes `obsm["X_embed_mnn"]`, `obsm["embed_mnn_input"]`, `obs["embed_mnn_matched"]`,
     `obsp["embed_mnn_coupling"]` and `uns["embed_mnn"]`; and for one AnnData a graph that `scanpy.tl.leiden`,
-    `umap` and `paga` read with `neighbors_key="embed_mnn"`.
+    `umap` and `paga` read with `use="obsp.embed_mnn_connectivities"`.
     """
     return run_pipeline(EmbedMNN, **locals())

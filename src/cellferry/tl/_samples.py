@@ -117,7 +117,7 @@ class _Table:
     costs: Array
 
     @classmethod
-    def of(cls, table: pd.DataFrame, names: pd.Index) -> "_Table":
+    def of(cls, table: pd.DataFrame, names: pd.Index) -> _Table:
         table = table.rename(index=str, columns=str)
         if len(missing := names.difference(table.index.intersection(table.columns))):
             raise KeyError(f"metric needs a row and a column for every type, but lacks {listed(missing)}.")

@@ -18,7 +18,7 @@ from ..steps._representation import dense
 from ..steps._significance import adjusted
 from ._trajectories import masses_of, trajectory_weights
 
-Genes = str | Sequence[str] | None
+type Genes = str | Sequence[str] | None
 _NOISE_DRAWS = 32
 
 

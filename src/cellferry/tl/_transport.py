@@ -91,7 +91,7 @@ def transport_correct(
     None, or the copy. It writes:
 
     `obsm["X_transport"]`
-        The corrected coordinates; pass `use_rep="X_transport"` to `scanpy.pp.neighbors`.
+        The corrected coordinates; pass `use="obsm.X_transport"` to `scanpy.pp.neighbors`.
     `obsm["transport_input"]`
         The coordinates before correction.
     `obs["transport_matched"]`

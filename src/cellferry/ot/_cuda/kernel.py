@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from functools import cached_property, wraps
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -18,7 +18,6 @@ from .tasks import Runs, runs_of, stretch
 from .tiles import Operands, Variant
 from .transfers import download, upload
 
-Method = TypeVar("Method", bound=Callable[..., Any])
 _LOG2 = float(np.log(2))
 _VALUES = 32  # value columns in a tile
 _MOST_SLOTS = 64  # a longer list of strongest entries does not fit the registers
@@ -40,11 +39,11 @@ class _Terms(NamedTuple):
     bounds: tuple[int, ...]
 
 
-def _exclusive(method: Method) -> Method:
+def _exclusive[Method: Callable[..., Any]](method: Method) -> Method:
     """Threads take turns, as Triton's compiler needs; and each has its own current GPU, which must be ours."""
 
     @wraps(method)
-    def guarded(self: "CudaKernel", *args: Any, **options: Any) -> Any:
+    def guarded(self: CudaKernel, *args: Any, **options: Any) -> Any:
         with _lock, torch.cuda.device(self._gpu.index if self._gpu.type == "cuda" else -1):
             return method(self, *args, **options)
 

@@ -42,7 +42,7 @@ class Variant:
 
     @staticmethod
     @cache
-    def of(*fields: str | int) -> "Variant":
+    def of(*fields: str | int) -> Variant:
         """One object for each variant, which a launch then finds by identity."""
         return Variant(*map(tl.constexpr, fields))
 

@@ -1,7 +1,5 @@
 """The result of a Gromov-Wasserstein solve, and a coarse one as the start of a finer."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import cached_property
 

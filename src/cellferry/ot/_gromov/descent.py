@@ -1,7 +1,5 @@
 """The outer loop: fix one plan, solve the linear problem around it for the other, and swap."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 

@@ -1,7 +1,5 @@
 """The distances within one set of points, as an operator."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from copy import copy

@@ -1,7 +1,5 @@
 """A fused, perhaps unbalanced Gromov-Wasserstein problem: its loss, and the linear problem around a plan."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Literal

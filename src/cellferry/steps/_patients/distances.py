@@ -19,7 +19,7 @@ from ...ot._threads import run_all, serial_blas
 from ...ot._types import Array, Device, Metric, Seed
 
 Method = Literal["exact", "entropic", "factored"]
-CostFunction = Callable[[Array, Array], Array]
+type CostFunction = Callable[[Array, Array], Array]
 _TASKS_IN_A_CHUNK = {"exact": 32, "entropic": 4, "factored": 1}  # each takes about as long
 _SCALE_CELLS = 1024
 _TOL = 1e-4  # a divergence is a small difference of large terms

@@ -30,7 +30,7 @@ def first_projection(clouds: Clouds, labels: Array, rank: int) -> Array:
         spreads[label] += centred.T @ centred / (len(centred) * sizes[label])
     contrast = sum(gap @ gap for gap in spreads - spreads.mean(0)) + fit.offsets.T @ fit.offsets
     values, axes = np.linalg.eigh(metric + 1e-3 * doubt / len(metric) * contrast / (np.trace(contrast) + _TINY))
-    return (axes * np.sqrt(np.abs(values)))[:, -min(rank, varying.sum()) :]
+    return (axes * np.sqrt(np.abs(values)))[:, -min(rank, int(varying.sum())) :]
 
 
 class _Discriminant:

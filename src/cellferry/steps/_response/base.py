@@ -38,7 +38,7 @@ class Sample:
         return cls(x, y, a / a.sum(), b / b.sum())
 
     @classmethod
-    def pooled(cls, samples: Sequence["Sample"]) -> Self:
+    def pooled(cls, samples: Sequence[Sample]) -> Self:
         """All the cells. A patient weighs the same on both sides, so that differences between patients cancel."""
         parts = [(s.x, s.y, s.a * s.size, s.b * s.size) for s in samples]
         return cls.of(*map(np.concatenate, zip(*parts, strict=True)))
@@ -48,15 +48,15 @@ class Sample:
         """The harmonic mean of the two numbers of cells, to which the precision of a difference is proportional."""
         return 2 / (1 / len(self.x) + 1 / len(self.y))
 
-    def take(self, rows: Array, columns: Array) -> "Sample":
+    def take(self, rows: Array, columns: Array) -> Sample:
         """Some control cells and some treated ones."""
         return Sample.of(self.x[rows], self.y[columns], self.a[rows] + 1e-300, self.b[columns] + 1e-300)
 
-    def thinned(self, count: int) -> "Sample":
+    def thinned(self, count: int) -> Sample:
         """At most `count` cells of each side."""
         return self.take(evenly(len(self.x), count), evenly(len(self.y), count))
 
-    def split(self, fold: int, n_folds: int) -> tuple["Sample", "Sample"]:
+    def split(self, fold: int, n_folds: int) -> tuple[Sample, Sample]:
         """All but every `n_folds`-th cell, and those cells."""
         rows, columns = (np.arange(len(side)) % n_folds == fold for side in (self.x, self.y))
         return self.take(~rows, ~columns), self.take(rows, columns)

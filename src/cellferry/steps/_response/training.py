@@ -24,7 +24,7 @@ from .networks import (
 
 _CHECK_EVERY, _LAST_CHECKS, _VALIDATION_CELLS = 50, 3, 2000
 _MOMENTUM, _MEMORY, _AVERAGING = 0.5, 0.9, 0.01
-Draw = Callable[[], tuple[torch.Tensor, torch.Tensor]]
+type Draw = Callable[[], tuple[torch.Tensor, torch.Tensor]]
 
 
 class _Weights:

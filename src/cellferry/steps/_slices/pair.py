@@ -61,7 +61,7 @@ def _aligned(pair: SlicePair) -> AlignedPair:
     coupling = couple(
         candidates, (moving, fixed), patterns, alpha=pair.alpha, epsilon=pair.epsilon, rho=pair.rho, device=pair.device
     )
-    sent, received = map(matched_share, coupling.marginals, candidates.overlapping)
+    sent, received = map(matched_share, coupling.marginals, candidates.overlapping, strict=True)
     overlap = float(np.mean(candidates.overlapping[0]))
     return AlignedPair(registration, coupling, (sent, received), overlap, fixed.spacing)
 
