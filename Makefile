@@ -12,7 +12,8 @@ test: .venv/.has-test
 # These extras bring torch, which takes gigabytes. Triton's interpreter runs the CUDA kernels without a GPU.
 test-torch: .venv/.has-test .venv/.has-mde .venv/.has-gpu
 	$(BIN)/python -c "import pymde"
-	TRITON_INTERPRET=1 $(BIN)/python -m pytest --numprocesses 2 tests/tl/test_mde.py tests/tl/test_neural.py tests/ot/test_cuda.py
+	$(BIN)/python -m pytest tests/tl/test_mde.py tests/tl/test_neural.py tests/ot/test_cuda.py tests/tl/test_cuda_tools.py
+	TRITON_INTERPRET=1 $(BIN)/python -m pytest --numprocesses 2 tests/ot/test_cuda.py
 
 # Apart, because installing CellRank takes scipy back to 1.16.
 test-cellrank: .venv/.has-test .venv/.has-cellrank

@@ -279,3 +279,38 @@ class TestSolvers:
         found, expected = (cf.steps.HubTransport(device=device)(batches) for device in ("cuda", "cpu"))
         assert np.abs(found.points - expected.points).mean() < 1e-3
         assert np.abs(found.matched - expected.matched).mean() < 1e-3
+
+
+@pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
+@pytest.mark.filterwarnings(
+    "error::UserWarning", "ignore::RuntimeWarning"
+)  # nothing runs, so the results are uninitialised
+@pytest.mark.parametrize(
+    ("capability", "form", "dtype"), [(90, "product", np.float32), (80, "root", np.float64), (86, "matrix", np.float32)]
+)
+def test_the_passes_compile_for_a_real_card(monkeypatch, capability, form, dtype):
+    """The interpreter accepts code that Triton's compiler refuses."""
+    torch, triton = pytest.importorskip("torch"), pytest.importorskip("triton")
+    from cellferry.ot._cuda.kernel import CudaKernel
+
+    card = SimpleNamespace(
+        get_current_device=lambda: f"pretended {capability}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: triton.backends.compiler.GPUTarget("cuda", capability, 32),
+    )
+    run, shared_memory = triton.JITFunction.run, {}
+
+    def compile_only(function, *arguments, **options):
+        compiled = run(function, *arguments, **options | {"warmup": True})
+        shared_memory[compiled.name] = compiled.metadata.shared
+
+    monkeypatch.setattr("triton.runtime.jit.driver", SimpleNamespace(active=card))
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    kernel, log_v = CudaKernel(layout_of(form, dtype, 70, 90, banned=True), 0.5, torch.device("cpu")), np.zeros(90)
+    kernel.sweep(log_v, RowRule(np.zeros(70)))
+    kernel.average(log_v, np.ones((90, 3)))
+    kernel.spread(log_v, np.ones((70, 3)))
+    kernel.shares(log_v)
+    kernel.strongest(log_v, 5)
+    assert len(shared_memory) >= 8
+    assert max(shared_memory.values()) <= 99 * 1024  # the least that a supported card has

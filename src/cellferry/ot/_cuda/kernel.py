@@ -15,7 +15,7 @@ from .._types import Array
 from . import passes, rows
 from .packing import BLOCK, chunking, pack, padded
 from .tasks import Runs, runs_of, stretch
-from .tiles import Operands, Variant
+from .tiles import FUSED, Operands, Variant
 from .transfers import download, upload
 
 _LOG2 = float(np.log(2))
@@ -156,7 +156,7 @@ class CudaKernel(Kernel):
     def _normalizers(self, terms: _Terms) -> tuple[torch.Tensor, torch.Tensor]:
         """Each row's top and weight."""
         tops, sums = self._row_sums(terms)
-        rows.normalize[rows.grid(self._n)](tops, sums, *tops.shape)
+        rows.normalize[rows.grid(self._n)](tops, sums, *tops.shape, **FUSED)
         return tops[0], sums[0]
 
     def _update_rows(self, terms: _Terms, rule: RowRule, log_rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -164,7 +164,7 @@ class CudaKernel(Kernel):
         log_a, log_masses = upload(rule.log_a, float, self._gpu), self._empty(self._n, dtype=torch.float64)
         tops, sums = self._row_sums(terms)
         arguments = self._row_terms, terms.peak, log_a, float(rule.damping), float(rule.ceiling), log_rows, log_masses
-        rows.update[rows.grid(self._n)](tops, sums, *tops.shape, *arguments)
+        rows.update[rows.grid(self._n)](tops, sums, *tops.shape, *arguments, **FUSED)
         return tops[0], sums[0], log_masses
 
     def _column_sums(self, terms: _Terms, tops: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, Runs]:
@@ -213,7 +213,7 @@ class CudaKernel(Kernel):
         stride = self._m if layout.form == "matrix" else self._chunks
         common = self._operands, stride, terms.values, runs.table, n_runs, self._n, self._m, span
         launch = getattr(passes, name)[n_runs * self._parts(span), layers]
-        launch(*common, *arguments, variant, num_stages=tile.stages)
+        launch(*common, *arguments, variant, num_stages=tile.stages, **FUSED)
 
     def _tile(self, name: str) -> _Tile:
         """The fastest shapes on an H100."""

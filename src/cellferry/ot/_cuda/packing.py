@@ -11,7 +11,7 @@ import triton.language as tl
 
 from .._kernel import Layout
 from .._types import Array
-from .tiles import Operands
+from .tiles import FUSED, Operands
 from .transfers import upload
 
 BLOCK = 128  # no tile is higher or wider
@@ -65,7 +65,7 @@ def _padded_factors(points: torch.Tensor, gain: float, size: int, chunks: int) -
 def _split_factors(points: torch.Tensor, gain: float, size: int, chunks: int) -> tuple[torch.Tensor, torch.Tensor]:
     count = padded(len(points))
     halves, scales = points.new_empty((count, chunks, 2, size), dtype=torch.float16), points.new_empty(count)
-    _split[(count // _SPLIT_ROWS,)](points, halves, scales, gain, *points.shape, chunks, _SPLIT_ROWS, size)
+    _split[(count // _SPLIT_ROWS,)](points, halves, scales, gain, *points.shape, chunks, _SPLIT_ROWS, size, **FUSED)
     return halves, scales
 
 

@@ -11,6 +11,9 @@ import torch
 import triton
 import triton.language as tl
 
+# Triton warns if a launch leaves this open, since its default is to change.
+FUSED = {"enable_fp_fusion": True}
+
 
 class Operands(NamedTuple):
     """The exponent of a pair is its column's term plus, by form, with s its row's scale and t its column's:
