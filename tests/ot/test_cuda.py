@@ -284,7 +284,7 @@ class TestSolvers:
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
 @pytest.mark.filterwarnings(
     "error::UserWarning", "ignore::RuntimeWarning"
-)  # nothing runs, so the results are uninitialised
+)  # results are uninitialised
 @pytest.mark.parametrize(
     ("capability", "form", "dtype"), [(90, "product", np.float32), (80, "root", np.float64), (86, "matrix", np.float32)]
 )

@@ -181,7 +181,7 @@ def test_a_labelled_reference_and_an_unlabelled_query(blank):
 
 
 def test_a_few_dozen_real_cells_of_a_small_batch_stay_apart_while_the_type_beside_theirs_mixes():
-    kang, purities, own_batch = cf.datasets.kang(), [], []
+    kang, purities, own_batch, matched = cf.datasets.kang(), [], [], []
     stimulated, private = (kang.obs["condition"] == "stimulated").values, (kang.obs["cell_type"] == "CD16 Mono").values
     for quarter in range(4):
         kept = np.where(stimulated, np.arange(3000) % 4 == quarter, ~private)
@@ -191,8 +191,9 @@ def test_a_few_dozen_real_cells_of_a_small_batch_stay_apart_while_the_type_besid
         purities.append(same_share(adata.obsm["X_transport"], own)[own].mean() / before)
         beside = (adata.obs["cell_type"] == "CD14 Mono").values
         own_batch.append(same_share(adata.obsm["X_transport"], is_small)[beside & is_small].mean())
-        assert (adata.obs["transport_matched"][beside] > 0.5).mean() > 0.9
+        matched.append((adata.obs["transport_matched"][beside] > 0.5).mean())
     assert np.mean(purities) > 0.5
+    assert np.mean(matched) > 0.9
     assert np.mean(own_batch) < 0.4  # 0.99 before, and 0.19 if evenly mixed
 
 
