@@ -282,9 +282,7 @@ class TestSolvers:
 
 
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
-@pytest.mark.filterwarnings(
-    "error::UserWarning", "ignore::RuntimeWarning"
-)  # results are uninitialised
+@pytest.mark.filterwarnings("error::UserWarning", "ignore::RuntimeWarning")  # results are uninitialised
 @pytest.mark.parametrize(
     ("capability", "form", "dtype"), [(90, "product", np.float32), (80, "root", np.float64), (86, "matrix", np.float32)]
 )
